@@ -8,10 +8,14 @@
 # DEBIAN_MIRROR overrides the archive that they come from.
 set -euo pipefail
 
-lab=$(dirname "$(realpath "$0")")/../target/lab
+checkout=$(dirname "$(realpath "$0")")/..
+lab=$checkout/target/lab
 readonly keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 
-readonly all_components=(plugins-0.9 plugins-1.1 plugins-1.9 containerd-1.6 containerd-2 cnitool)
+readonly last_release=f838082
+readonly all_components=(
+    plugins-0.9 plugins-1.1 plugins-1.9 containerd-1.6 containerd-2 cnitool last-release
+)
 readonly system_packages=(
     busybox-static conntrack curl debian-archive-keyring gcc iperf3 iproute2 iptables
     iputils-ping jq mount nftables openssl shellcheck strace time util-linux
@@ -108,6 +112,15 @@ stage_cnitool() {
         go build -o "$work/stage/cnitool" "$module/cnitool"
 }
 
+# The tests prove that what this release wrote on a node still works.
+stage_last_release() {
+    mkdir "$work/root"
+    git -C "$checkout" archive "$last_release" | tar -x -C "$work/root"
+    CNI_SHIM_COMMIT=$last_release cargo build --quiet --locked --package cni-shim \
+        --package cni-shim-plugins --manifest-path "$work/root/Cargo.toml" --target-dir "$work/target"
+    mv "$work"/target/debug/{cni-shim,cni-shim-plugins} "$work/stage"
+}
+
 # Installed, this package would register itself with the machine's kernel.
 stage_qemu() {
     unpack bookworm qemu-user-static 1:7.2
@@ -125,6 +138,7 @@ fetch() {
     containerd-1.6) stage_containerd bookworm 1.6 ;;
     containerd-2) stage_containerd unstable 2.1 ;;
     cnitool) stage_cnitool ;;
+    last-release) stage_last_release ;;
     qemu) stage_qemu ;;
     *) die "unknown component $1; choose from: ${all_components[*]}" ;;
     esac
@@ -144,6 +158,12 @@ for component in "$@"; do
     case $component in
     packages) ;;
     package:*) install_packages "${component#*:}" ;;
+    last-release)
+        # A tarball or a shallow clone lacks that commit. The tests that need it are then skipped.
+        if [[ ! -d $lab/$component ]] && git -C "$checkout" cat-file -e "$last_release" 2>/dev/null; then
+            fetch "$component"
+        fi
+        ;;
     *) [[ -d $lab/$component ]] || fetch "$component" ;;
     esac
 done

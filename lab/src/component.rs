@@ -22,6 +22,8 @@ pub enum Component {
     Containerd2,
     /// The program `cnitool`.
     Cnitool,
+    /// The directory with the last release's `cni-shim` and `cni-shim-plugins`.
+    LastRelease,
     /// The workspace's `cni-shim`, or the one at the absolute path in `LAB_SHIM`.
     Shim,
     /// The workspace's `cni-shim-plugins`.
@@ -99,6 +101,7 @@ impl fmt::Display for Component {
             Self::Containerd16 => "containerd-1.6",
             Self::Containerd2 => "containerd-2",
             Self::Cnitool => "cnitool",
+            Self::LastRelease => "last-release",
             Self::Shim => "cni-shim",
             Self::Native => "cni-shim-plugins",
             Self::Multicall => "lab-multicall",
