@@ -9,7 +9,7 @@ macro_rules! ids {
     ($($variant:ident = $id:literal,)*) => {
         /// The kind of a finding. Its text is a promise to scripts and alerts.
         ///
-        /// A test here demands a row in `docs/troubleshooting.md` for each, and one in
+        /// A test here demands a row in `docs/findings.md` for each, and one in
         /// `netns-tests/tests/doctor` demands a planted fault for each row.
         #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
         pub enum Id { $($variant,)* }
@@ -161,7 +161,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_exactly_these_ids() {
-        let page = include_str!("../../docs/troubleshooting.md");
+        let page = include_str!("../../docs/findings.md");
         let (_, section) = page.split_once("\n## Findings\n").unwrap();
         let rows =
             section.lines().filter_map(|row| Some(row.strip_prefix("| `")?.split_once('`')?.0));

@@ -1,7 +1,7 @@
 //! `doctor`: looks for what stops pods, or will, and changes nothing.
 //!
 //! The node is read once, into a [`Node`], and each of the [`CHECKS`] turns that into findings. A
-//! new finding needs an [`Id`], a row in `docs/troubleshooting.md` and a fault in
+//! new finding needs an [`Id`], a row in `docs/findings.md` and a fault in
 //! `netns-tests/tests/doctor`.
 
 mod addresses;

@@ -44,7 +44,7 @@ fn faults() -> impl Iterator<Item = fault::Fault> {
 
 /// A unit test of doctor holds the manual to the code.
 fn every_finding_in_the_manual_is_planted() {
-    let page = include_str!("../../../docs/troubleshooting.md");
+    let page = include_str!("../../../docs/findings.md");
     let (_, table) = page.split_once("\n## Findings\n").unwrap();
     let listed = table.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next());
     assert_eq!(BTreeSet::from_iter(listed), faults().filter_map(|fault| fault.id()).collect());
