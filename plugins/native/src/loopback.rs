@@ -41,7 +41,7 @@ impl Plugin for Loopback {
 
     fn del(&self, _call: &Call, attachment: &Attachment) -> Result<()> {
         match Netns::open_if_alive(&attachment.netns)? {
-            Some(netns) => netns.enter(Rtnl::open)?.set_up(LO, false),
+            Some(netns) => Ok(netns.enter(Rtnl::open)?.set_up(LO, false)?),
             None => Ok(()),
         }
     }

@@ -7,10 +7,8 @@ mod bandwidth;
 mod bridge;
 mod flannel;
 mod host_local;
-mod kernel;
 mod loopback;
 mod masquerade;
-mod nftables;
 mod owner;
 mod portmap;
 #[cfg(test)]
@@ -21,6 +19,7 @@ use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use cni_shim_kernel::{self as kernel, nftables};
 use protocol::Plugin;
 
 const PLUGINS: &[&dyn Plugin] = &[

@@ -32,12 +32,12 @@ fn peers_rule(subnets: Set, prefix: Prefix) -> Rule {
 
 /// Masquerades all of the pod's addresses in `outcome`, or none.
 pub fn add(call: &Call, attachment: &Attachment, outcome: &Outcome) -> Result<()> {
-    let (owner, peers) = (Owner::of(call, attachment), peers(attachment, outcome));
-    Netfilter::open()?.transact(|transaction| LAYOUT.add(transaction, &owner, &peers))
+    let (owner, peers) = (call.owner(attachment), peers(attachment, outcome));
+    Ok(Netfilter::open()?.transact(|transaction| LAYOUT.add(transaction, &owner, &peers))?)
 }
 
 pub fn check(call: &Call, attachment: &Attachment, outcome: &Outcome) -> Result<()> {
-    let (owner, peers) = (Owner::of(call, attachment), peers(attachment, outcome));
+    let (owner, peers) = (call.owner(attachment), peers(attachment, outcome));
     if peers.is_empty() {
         return Ok(());
     }
@@ -51,12 +51,12 @@ pub fn check(call: &Call, attachment: &Attachment, outcome: &Outcome) -> Result<
 /// Needs neither the namespace nor the addresses. The connection is returned because it is slow to
 /// close at once.
 pub fn del(call: &Call, attachment: &Attachment) -> Result<Option<Netfilter>> {
-    let leaving = Owner::of(call, attachment);
+    let leaving = call.owner(attachment);
     remove(|owner| *owner == leaving)
 }
 
 pub fn gc(call: &Call, valid: &ValidAttachments) -> Result<()> {
-    remove(Owner::stale(call, valid)).map(drop)
+    remove(Owner::stale(&call.network, valid.iter())).map(drop)
 }
 
 fn remove(gone: impl Fn(&Owner) -> bool) -> Result<Option<Netfilter>> {

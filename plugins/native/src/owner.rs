@@ -5,7 +5,7 @@ use crate::protocol::{Attachment, Call, Result, ValidAttachments, finish_all};
 
 pub fn mark(host: &Rtnl, device: &str, call: &Call, attachment: &Attachment) -> Result<()> {
     let Attachment { container_id, ifname, .. } = attachment;
-    host.set_alias(device, format!("cni:{}/{container_id}/{ifname}", call.network))
+    Ok(host.set_alias(device, format!("cni:{}/{container_id}/{ifname}", call.network))?)
 }
 
 /// Deletes this network's devices of one `kind` that are marked for no valid attachment.

@@ -64,7 +64,7 @@ impl Plugin for Bandwidth {
 
     /// The qdiscs of the host's end go with it.
     fn del(&self, call: &Call, attachment: &Attachment) -> Result<()> {
-        Rtnl::open()?.delete_link(&ifb_name(call, attachment))
+        Ok(Rtnl::open()?.delete_link(&ifb_name(call, attachment))?)
     }
 
     fn gc(&self, call: &Call, valid: &ValidAttachments) -> Result<()> {
@@ -112,7 +112,7 @@ impl<'a> Shaper<'a> {
         host.set_up(ifb_name, true)?;
         host.add_ingress_qdisc(port)?;
         let redirected = host.redirect_ingress(port, &ifb);
-        redirected.map_err(|error| error.after(host.delete_ingress_qdisc(port)))?;
+        redirected.map_err(|error| Error::from(error).after(host.delete_ingress_qdisc(port)))?;
         Ok(ifb)
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use ipnetwork::IpNetwork;
 
 use crate::kernel::rtnl::{self, Link, Rtnl};
-use crate::kernel::sysctl;
-use crate::protocol::{Error, Outcome, Result, Route};
+use crate::kernel::{self, sysctl};
+use crate::protocol::{Error, Outcome, Result};
 
 const DETECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -37,7 +37,7 @@ pub fn configure(ifname: &str, leased: &Outcome, detect_duplicates: bool) -> Res
     for route in &leased.routes {
         let mut gateways = leased.ips.iter().filter_map(|ip| ip.gateway);
         let gw = route.gw.or_else(|| gateways.find(|gw| gw.is_ipv4() == route.dst.is_ipv4()));
-        container.add_route(&link, &Route { gw, ..route.clone() })?;
+        container.add_route(&link, &route.via(gw))?;
     }
     Ok(())
 }
@@ -52,7 +52,9 @@ pub fn await_ipv6(rtnl: &Rtnl, link: &Link, matter: impl Fn(IpNetwork) -> bool) 
         let mut addresses = rtnl.addresses(link)?;
         addresses.retain(|address| matter(address.cidr));
         match addresses.iter().find(|address| address.is_duplicate()) {
-            Some(address) => Err(Error::new(format!("{} is in use on the network", address.cidr))),
+            Some(address) => {
+                Err(kernel::Error::new(format!("{} is in use on the network", address.cidr)))
+            }
             None => Ok(is_running && !addresses.iter().any(|address| address.is_tentative())),
         }
     })?;

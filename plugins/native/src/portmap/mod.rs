@@ -40,7 +40,7 @@ impl Plugin for Portmap {
             return Ok(previous);
         }
         refuse_ipvs()?;
-        let (owner, netfilter) = (Owner::of(call, attachment), Netfilter::open()?);
+        let (owner, netfilter) = (call.owner(attachment), Netfilter::open()?);
         netfilter.transact(|transaction| {
             LAYOUT.add(transaction, &owner, &plan.snat)?;
             claims::claim(transaction, &owner, &plan.mappings)
@@ -59,7 +59,7 @@ impl Plugin for Portmap {
         if plan.mappings.is_empty() {
             return Ok(());
         }
-        let owner = Owner::of(call, attachment);
+        let owner = call.owner(attachment);
         let fault = Netfilter::open()?.transact(|transaction| {
             let of_mappings = claims::fault(transaction, &owner, &plan.mappings)?;
             Ok(of_mappings.or(LAYOUT.fault(transaction, &owner, &plan.snat)?))
@@ -71,12 +71,12 @@ impl Plugin for Portmap {
         if !config::has_mappings(&call.config) {
             return Ok(());
         }
-        let leaving = Owner::of(call, attachment);
+        let leaving = call.owner(attachment);
         remove(|owner| *owner == leaving)
     }
 
     fn gc(&self, call: &Call, valid: &ValidAttachments) -> Result<()> {
-        remove(Owner::stale(call, valid))
+        remove(Owner::stale(&call.network, valid.iter()))
     }
 }
 
@@ -97,7 +97,7 @@ fn route_localnet(plan: &Plan) -> Result<()> {
     let host = Rtnl::open()?;
     let Some(index) = host.route_to(peers.pod)? else { return Ok(()) };
     let Some(link) = host.link_by_index(index)? else { return Ok(()) };
-    sysctl::ensure(&format!("ipv4/conf/{}/route_localnet", link.name), "1")
+    Ok(sysctl::ensure(&format!("ipv4/conf/{}/route_localnet", link.name), "1")?)
 }
 
 fn remove(gone: impl Fn(&Owner) -> bool) -> Result<()> {

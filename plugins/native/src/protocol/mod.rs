@@ -1,21 +1,13 @@
 //! The CNI protocol: everything between the process boundary and a [`Plugin`].
 
-mod call;
 mod delegate;
-mod error;
-pub mod json;
-mod outcome;
 mod serve;
 #[cfg(test)]
 mod tests;
-mod version;
 
-pub use call::{Attachment, Call, INTERFACE_NAME_RULE, ValidAttachments, is_interface_name};
+pub use cni_shim_cni::*;
 pub use delegate::Delegate;
-pub use error::{Code, Context, Error, Result, finish_all};
-pub use outcome::{Dns, Interface, IpConfig, Outcome, Route, parse_cidr};
 pub use serve::{Verb, explain, serve};
-pub use version::Version;
 
 use serde_json::Value;
 

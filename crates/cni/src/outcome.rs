@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use cni_shim_kernel::rtnl;
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Value, json};
@@ -77,6 +78,12 @@ pub struct Route {
 impl Route {
     pub fn new(dst: IpNetwork, gw: Option<IpAddr>) -> Self {
         Self { dst, gw, mtu: 0, advmss: 0, priority: 0, table: None, scope: None }
+    }
+
+    /// This route as the kernel takes it, by way of the gateway `gw`.
+    pub fn via(&self, gw: Option<IpAddr>) -> rtnl::Route {
+        let Self { dst, mtu, advmss, priority, table, scope, .. } = *self;
+        rtnl::Route { dst, gw, mtu, advmss, priority, table, scope }
     }
 }
 

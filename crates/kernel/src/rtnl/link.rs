@@ -9,9 +9,9 @@ use netlink_packet_route::link::{
 };
 
 use super::{CREATE_NEW, Rtnl, read_u32};
-use crate::kernel::mac::Mac;
-use crate::kernel::netlink::{self, attribute, attributes, text, tolerate};
-use crate::protocol::{Context, Error, Result};
+use crate::mac::Mac;
+use crate::netlink::{self, attribute, attributes, text, tolerate};
+use crate::{Context, Error, Result};
 
 const HEADER_LEN: usize = 16;
 const MAX_ALIAS_LEN: usize = 255;

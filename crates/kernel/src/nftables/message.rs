@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use netlink_packet_core::{NLA_F_NESTED, NetlinkSerializable};
 
-use crate::kernel::netlink;
+use crate::netlink;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Family {

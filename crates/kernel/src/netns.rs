@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
 
-use crate::protocol::{Context, Error, Result};
+use crate::{Context, Error, Result};
 
 const CURRENT: &str = "/proc/self/ns/net";
 
@@ -31,7 +31,10 @@ impl Netns {
     }
 
     /// Runs `work` inside the namespace. A socket opened there stays there.
-    pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn enter<T, E: From<Error>>(
+        &self,
+        work: impl FnOnce() -> std::result::Result<T, E>,
+    ) -> std::result::Result<T, E> {
         let home = File::open(CURRENT).cannot("open the plugin's own network namespace")?;
         setns(&self.0, CloneFlags::CLONE_NEWNET).cannot("enter the container's namespace")?;
         let result = work();

@@ -5,8 +5,6 @@ use std::fmt;
 
 use sha2::{Digest, Sha256};
 
-use crate::protocol::{Attachment, Call, ValidAttachments};
-
 // With the spaces between them these stay within the 128 bytes that `nft` reads back.
 const NETWORK_LEN: usize = 36;
 const CONTAINER_LEN: usize = 64;
@@ -18,20 +16,20 @@ const HASH_LEN: usize = 16;
 pub struct Owner(pub(super) String);
 
 impl Owner {
-    pub fn of(call: &Call, attachment: &Attachment) -> Self {
-        Self::new(&call.network, &attachment.container_id, &attachment.ifname)
-    }
-
-    fn new(network: &str, container_id: &str, ifname: &str) -> Self {
+    pub fn new(network: &str, container_id: &str, ifname: &str) -> Self {
         let network = word(network, NETWORK_LEN);
         Self([network, word(container_id, CONTAINER_LEN), word(ifname, IFNAME_LEN)].join(" "))
     }
 
-    /// The test that GC applies: an owner on this network that is not valid.
-    pub fn stale(call: &Call, valid: &ValidAttachments) -> impl Fn(&Self) -> bool {
-        let network = word(&call.network, NETWORK_LEN);
+    /// The test that GC applies: an owner on `network` that is none of the `valid` container IDs
+    /// and interface names.
+    pub fn stale<'a>(
+        network: &str,
+        valid: impl Iterator<Item = (&'a str, &'a str)>,
+    ) -> impl Fn(&Self) -> bool {
         let valid: BTreeSet<Self> =
-            valid.iter().map(|(id, ifname)| Self::new(&call.network, id, ifname)).collect();
+            valid.map(|(id, ifname)| Self::new(network, id, ifname)).collect();
+        let network = word(network, NETWORK_LEN);
         move |owner| owner.word(0) == Some(&network) && !valid.contains(owner)
     }
 

@@ -5,8 +5,8 @@ use netlink_packet_route::RouteNetlinkMessage::{DelAddress, GetAddress, NewAddre
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 
 use super::{CREATE_NEW, Link, Rtnl, family_of, read_ip, read_u32};
-use crate::kernel::netlink::{attribute, tolerate};
-use crate::protocol::{Context, Result};
+use crate::netlink::{attribute, tolerate};
+use crate::{Context, Result};
 
 const HEADER_LEN: usize = 8;
 

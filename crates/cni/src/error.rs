@@ -8,7 +8,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// An error code of the specification, or a delegate's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Code(u32);
+pub struct Code(pub u32);
 
 impl Code {
     pub const VERSION: Self = Self(1);
@@ -53,8 +53,8 @@ impl Error {
     }
 
     /// This error, once `undo` has been tried. If that failed too, the details say so.
-    pub fn after(self, undo: Result<()>) -> Self {
-        undo.err().into_iter().fold(self, Self::and)
+    pub fn after(self, undo: std::result::Result<(), impl Into<Self>>) -> Self {
+        undo.err().into_iter().map(Into::into).fold(self, Self::and)
     }
 
     fn and(self, other: Self) -> Self {
@@ -73,23 +73,29 @@ impl fmt::Display for Error {
     }
 }
 
-/// Turns a system error into "cannot {action}: {cause}".
+impl std::error::Error for Error {}
+
+impl From<cni_shim_kernel::Error> for Error {
+    fn from(error: cni_shim_kernel::Error) -> Self {
+        Self::new(error.msg).details(error.details)
+    }
+}
+
+/// Turns a system error into a plugin's failure: "cannot {action}: {cause}".
 pub trait Context<T> {
     fn cannot(self, action: impl fmt::Display) -> Result<T>;
 }
 
 impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
     fn cannot(self, action: impl fmt::Display) -> Result<T> {
-        self.map_err(|cause| {
-            let cause: io::Error = cause.into();
-            // containerd takes the usual wording of ENOENT for a successful DEL.
-            let cause = cause.to_string().replace("No such file or directory", "it does not exist");
-            Error::new(format!("cannot {action}: {cause}"))
-        })
+        Ok(cni_shim_kernel::Context::cannot(self, action)?)
     }
 }
 
 /// Takes every step of a teardown, whichever fail. The first error carries the others' text.
-pub fn finish_all(steps: impl IntoIterator<Item = Result<()>>) -> Result<()> {
-    steps.into_iter().filter_map(Result::err).reduce(Error::and).map_or(Ok(()), Err)
+pub fn finish_all<E: Into<Error>>(
+    steps: impl IntoIterator<Item = std::result::Result<(), E>>,
+) -> Result<()> {
+    let errors = steps.into_iter().filter_map(|step| step.err().map(E::into));
+    errors.reduce(Error::and).map_or(Ok(()), Err)
 }

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use super::message::{self, Attributes, Message};
 use super::{Chain, Family, Set, in_table};
-use crate::kernel::netlink;
+use crate::netlink;
 
 pub(super) const NFTA_RULE_CHAIN: u16 = 2;
 const NFTA_RULE_EXPRESSIONS: u16 = 4;

@@ -1,12 +1,16 @@
 //! The kernel's networking interfaces, with nothing of CNI in them.
 
+mod error;
 pub mod mac;
 pub mod netlink;
 pub mod netns;
+pub mod nftables;
 pub mod rtnl;
 pub mod sysctl;
 
 use std::hash::{BuildHasher, RandomState};
+
+pub use error::{Context, Error, Result};
 
 /// Fresh bits for a name or an address, from the seed that the kernel gives the standard library.
 pub fn random() -> u64 {

@@ -9,8 +9,8 @@ use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL};
 use super::message::{self, Attributes, Message};
 use super::rule::RuleName;
 use super::{Element, Rule, Set, TABLE, in_table};
-use crate::kernel::netlink::{self, Batch, Socket};
-use crate::protocol::{Context, Error, Result};
+use crate::netlink::{self, Batch, Socket};
+use crate::{Context, Error, Result};
 
 const LOCK: &str = "/run/cni-shim-plugins.lock";
 /// How long to go on starting again while other programs keep changing the ruleset.

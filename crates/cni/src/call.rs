@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::env;
 
+use cni_shim_kernel::nftables::Owner;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha512};
@@ -79,6 +80,11 @@ impl Call {
         Ok(Some(ValidAttachments(pairs.collect())))
     }
 
+    /// How the native nftables table names this network's `attachment`.
+    pub fn owner(&self, attachment: &Attachment) -> Owner {
+        Owner::new(&self.network, &attachment.container_id, &attachment.ifname)
+    }
+
     /// The hex SHA-512 from which the reference plugins derive a container's device and chain names.
     pub fn container_hash(&self, container_id: &str) -> String {
         let hash = Sha512::new().chain_update(&self.network).chain_update(container_id);
@@ -126,7 +132,7 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    pub(super) fn from_environment(is_del: bool) -> Result<Self> {
+    pub fn from_environment(is_del: bool) -> Result<Self> {
         let container_id = required_variable("CNI_CONTAINERID")?;
         if !is_identifier(&container_id) {
             let msg = format!("invalid CNI_CONTAINERID {container_id:?}");
@@ -150,7 +156,7 @@ impl Attachment {
     }
 }
 
-pub(super) fn only_arg<'a>(args: &'a str, wanted: &str) -> Result<Option<&'a str>> {
+pub fn only_arg<'a>(args: &'a str, wanted: &str) -> Result<Option<&'a str>> {
     if args.is_empty() {
         return Ok(None);
     }
@@ -175,12 +181,12 @@ pub(super) fn only_arg<'a>(args: &'a str, wanted: &str) -> Result<Option<&'a str
 }
 
 /// An environment variable; an unset one is empty.
-pub(super) fn variable(name: &str) -> Result<String> {
+pub fn variable(name: &str) -> Result<String> {
     let value = env::var_os(name).unwrap_or_default().into_string();
     value.map_err(|_| Error::with_code(Code::ENVIRONMENT, format!("{name} is not valid UTF-8")))
 }
 
-pub(super) fn required_variable(name: &str) -> Result<String> {
+pub fn required_variable(name: &str) -> Result<String> {
     Some(variable(name)?).filter(|value| !value.is_empty()).ok_or_else(|| {
         Error::with_code(Code::ENVIRONMENT, format!("the environment variable {name} is required"))
     })

@@ -10,10 +10,28 @@ use netlink_packet_route::route::{
 };
 
 use super::{Link, Rtnl, family_of, read_ip, read_u32};
-use crate::kernel::netlink::attribute;
-use crate::protocol::{Context, Result, Route};
+use crate::netlink::attribute;
+use crate::{Context, Result};
 
 const HEADER_LEN: usize = 12;
+
+/// A route to add. A zero or `None` leaves that setting to the kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub dst: IpNetwork,
+    pub gw: Option<IpAddr>,
+    pub mtu: u32,
+    pub advmss: u32,
+    pub priority: u32,
+    pub table: Option<u32>,
+    pub scope: Option<u8>,
+}
+
+impl Route {
+    pub fn new(dst: IpNetwork, gw: Option<IpAddr>) -> Self {
+        Self { dst, gw, mtu: 0, advmss: 0, priority: 0, table: None, scope: None }
+    }
+}
 
 impl Rtnl {
     /// Adds a route through `link`, beside any other to the same destination. In IPv4 the newest wins.

@@ -2,7 +2,7 @@
 
 use super::message::{self, Attributes, Message};
 use super::{Family, Owner, in_table};
-use crate::kernel::netlink;
+use crate::netlink;
 
 const NFTA_SET_NAME: u16 = 2;
 const NFTA_SET_FLAGS: u16 = 3;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 
-use crate::protocol::{Context, Result};
+use crate::{Context, Result};
 
 /// Sets `/proc/sys/net/{key}`. Keys use `/`, since an interface name may hold a dot.
 pub fn set(key: &str, value: &str) -> Result<()> {

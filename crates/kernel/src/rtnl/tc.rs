@@ -11,8 +11,8 @@ use netlink_packet_route::tc::{
 };
 
 use super::{CREATE_NEW, Link, Rtnl, read_u32};
-use crate::kernel::netlink::{attribute, text};
-use crate::protocol::{Context, Result};
+use crate::netlink::{attribute, text};
+use crate::{Context, Result};
 
 const HEADER_LEN: usize = 20;
 const TBF_HANDLE: TcHandle = TcHandle { major: 1, minor: 0 };

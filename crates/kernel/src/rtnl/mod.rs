@@ -14,11 +14,13 @@ use netlink_packet_route::AddressFamily;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+pub use address::Address;
 pub use link::{Link, PortSettings, VethPair};
+pub use route::Route;
 pub use tc::TokenBucket;
 
 use super::netlink::{self, Socket};
-use crate::protocol::{Context, Result};
+use crate::{Context, Result};
 
 const CREATE_NEW: u16 = NLM_F_CREATE | NLM_F_EXCL;
 

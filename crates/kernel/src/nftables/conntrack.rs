@@ -6,7 +6,7 @@ use netlink_packet_core::NLA_F_NESTED;
 
 use super::message::{self, Attributes, Message};
 use super::{Family, Netfilter, from_octets};
-use crate::kernel::netlink::{self, Result, attribute};
+use crate::netlink::{self, Result, attribute};
 
 const IPCTNL_MSG_CT_GET: libc::c_int = 1;
 const IPCTNL_MSG_CT_DELETE: libc::c_int = 2;

@@ -14,7 +14,7 @@ use super::{
     Chain, Column, Element, Family, Owner, Prefix, Rule, Set, Shape, TABLE, Transaction, in_table,
     octets,
 };
-use crate::kernel::netlink::Result;
+use crate::netlink::Result;
 
 /// A pod's address, and a subnet whose traffic with it is special.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
