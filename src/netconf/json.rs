@@ -1,6 +1,7 @@
 //! JSON as Go's `encoding/json` reads it.
 
 use anyhow::{Result, anyhow, bail};
+pub use cni_shim_cni::json::Fields;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -53,30 +54,4 @@ fn is_too_deep(text: &str) -> bool {
         }
     }
     false
-}
-
-/// The members of an object as the fields of a Go struct.
-pub trait Fields {
-    /// The member called `key` in any case, or null.
-    ///
-    /// libcni sorts the keys before a plugin sees them, and Go keeps the last that is not null.
-    fn field(&self, key: &str) -> &Value;
-
-    /// A string member. An empty one is absent.
-    fn text(&self, key: &str) -> Option<&str> {
-        self.field(key).as_str().filter(|text| !text.is_empty())
-    }
-
-    fn list(&self, key: &str) -> &[Value] {
-        self.field(key).as_array().map_or(&[], Vec::as_slice)
-    }
-}
-
-impl Fields for Value {
-    fn field(&self, key: &str) -> &Value {
-        let mut members = self.as_object().into_iter().flatten().rev();
-        let found =
-            members.find(|(name, value)| name.eq_ignore_ascii_case(key) && !value.is_null());
-        found.map_or(&Value::Null, |(_, value)| value)
-    }
 }

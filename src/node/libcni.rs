@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use cni_shim_cni::json::Fields;
 use serde_json::Value;
 
 use super::input;
-use crate::netconf::Fields;
 
 /// The runtime's, and that of multus's delegates.
 const CACHES: [&str; 2] = ["/var/lib/cni/results", "/var/lib/cni/multus/results"];

@@ -29,7 +29,33 @@ pub fn at<'a>(value: &'a Value, keys: &[&str]) -> Option<&'a Value> {
 
 /// The member of `value` that is called `key`, if it is a string with something in it.
 pub fn text<'a>(value: &'a Value, key: &str) -> Option<&'a str> {
-    at(value, &[key])?.as_str().filter(|text| !text.is_empty())
+    value.text(key)
+}
+
+/// The members of an object as the fields of a Go struct.
+pub trait Fields {
+    /// The member called `key` in any case, or null.
+    fn field(&self, key: &str) -> &Value;
+
+    /// A string member. An empty one is absent.
+    fn text(&self, key: &str) -> Option<&str> {
+        self.field(key).as_str().filter(|text| !text.is_empty())
+    }
+
+    fn list(&self, key: &str) -> &[Value] {
+        self.field(key).as_array().map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether a flag of a configuration list is on. libcni also takes `"true"`, in any case.
+    fn is_set(&self, key: &str) -> bool {
+        self.field(key) == true || self.text(key).is_some_and(|it| it.eq_ignore_ascii_case("true"))
+    }
+}
+
+impl Fields for Value {
+    fn field(&self, key: &str) -> &Value {
+        at(self, &[key]).unwrap_or(&Value::Null)
+    }
 }
 
 #[derive(Clone, Copy)]

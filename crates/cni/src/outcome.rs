@@ -121,6 +121,12 @@ impl Outcome {
         self.ips.iter().filter(own).map(|ip| ip.address)
     }
 
+    /// Decodes a result at the version that it states.
+    pub fn of_result(document: &Value) -> Result<Self> {
+        let version = Version::parse(json::text(document, "cniVersion"));
+        Self::decode(document, version.ok_or_else(|| Error::new("its cniVersion is unknown"))?)
+    }
+
     pub fn decode(document: &Value, version: Version) -> Result<Self> {
         #[derive(Default, Deserialize)]
         #[serde(default)]

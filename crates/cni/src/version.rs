@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde_json::Value;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Version {
     V0_1_0,
@@ -24,6 +26,13 @@ impl Version {
     pub fn parse(text: Option<&str>) -> Option<Self> {
         let Some(text) = text else { return Some(Self::V0_1_0) };
         Self::ALL.into_iter().find(|version| version.as_str() == text)
+    }
+
+    /// The version that libcni picks for a list that has `cniVersions`: the newest that it knows
+    /// of those and `cniVersion`.
+    pub fn newest_offered(list: &Value) -> Option<Self> {
+        let offered = list["cniVersions"].as_array()?.iter().chain([&list["cniVersion"]]);
+        offered.filter_map(|text| Self::parse(Some(text.as_str()?))).max()
     }
 
     /// The names of this version and all later ones.

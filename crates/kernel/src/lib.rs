@@ -1,10 +1,11 @@
-//! The kernel's networking interfaces, with nothing of CNI in them.
+//! The kernel's interfaces for networks and processes, with nothing of CNI in them.
 
 mod error;
 pub mod mac;
 pub mod netlink;
 pub mod netns;
 pub mod nftables;
+pub mod process;
 pub mod rtnl;
 pub mod sysctl;
 

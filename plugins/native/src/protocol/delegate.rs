@@ -10,7 +10,9 @@ use std::{env, fs};
 use cni_shim_entry::hosted;
 use serde_json::Value;
 
-use super::{Attachment, Call, Context, Error, Outcome, Plugin, Result, Verb, Version, json};
+use super::{
+    Attachment, Call, Context, Error, Outcome, Plugin, Result, Verb, Version, find_plugin, json,
+};
 
 /// Real chains are two deep. A configuration that names its own plugin has no end.
 const MAX_DEPTH: usize = 8;
@@ -28,8 +30,7 @@ impl Delegate {
             return Err(Error::new(format!("{name:?} is not a plugin's name")));
         }
         let search_path = env::var_os("CNI_PATH").unwrap_or_default();
-        let directories = env::split_paths(&search_path).filter(|dir| dir != Path::new(""));
-        let path = directories.map(|dir| dir.join(name)).find(|path| path.is_file());
+        let path = find_plugin(name, &Vec::from_iter(env::split_paths(&search_path)));
         let path = path.ok_or_else(|| {
             Error::new(format!("there is no plugin {name:?} in {search_path:?}"))
                 .details("install it, or correct the configuration's type")
