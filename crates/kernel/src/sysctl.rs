@@ -1,9 +1,14 @@
 //! Network sysctls of the current namespace.
 
-use std::fs::File;
-use std::io::{Read, Write};
+use std::fs::{self, File};
+use std::io::{self, Write};
 
 use crate::{Context, Result};
+
+/// The value of `/proc/sys/net/{key}`.
+pub fn get(key: &str) -> io::Result<String> {
+    Ok(fs::read_to_string(path(key))?.trim_end().into())
+}
 
 /// Sets `/proc/sys/net/{key}`. Keys use `/`, since an interface name may hold a dot.
 pub fn set(key: &str, value: &str) -> Result<()> {
@@ -20,11 +25,7 @@ pub fn try_set(key: &str, value: &str) {
 /// Sets a key unless it has the value already: some writes reset other keys or flush caches, and
 /// none works where `/proc/sys` is read-only.
 pub fn ensure(key: &str, value: &str) -> Result<()> {
-    let mut current = [0; 32];
-    match File::open(path(key)).and_then(|mut file| file.read(&mut current)) {
-        Ok(length) if current[..length].trim_ascii_end() == value.as_bytes() => Ok(()),
-        _ => set(key, value),
-    }
+    if get(key).is_ok_and(|current| current == value) { Ok(()) } else { set(key, value) }
 }
 
 fn path(key: &str) -> String {

@@ -12,6 +12,8 @@ const HEADER_LEN: usize = 8;
 
 #[derive(Debug)]
 pub struct Address {
+    /// The index of the link that has it.
+    pub link: u32,
     pub cidr: IpNetwork,
     flags: AddressHeaderFlags,
 }
@@ -26,12 +28,12 @@ impl Address {
         self.flags.contains(AddressHeaderFlags::Dadfailed)
     }
 
-    fn parse(payload: &[u8], link: u32) -> Option<Self> {
-        read_u32(payload, 4).filter(|index| *index == link)?;
+    fn parse(payload: &[u8]) -> Option<Self> {
+        let link = read_u32(payload, 4)?;
         let ([_family, prefix, flags, ..], rest) = payload.split_first_chunk::<HEADER_LEN>()?;
         let ip = attribute(rest, libc::IFA_LOCAL).or_else(|| attribute(rest, libc::IFA_ADDRESS))?;
         let cidr = IpNetwork::new(read_ip(ip)?, *prefix).ok()?;
-        Some(Self { cidr, flags: AddressHeaderFlags::from_bits_retain(*flags) })
+        Some(Self { link, cidr, flags: AddressHeaderFlags::from_bits_retain(*flags) })
     }
 }
 
@@ -40,10 +42,16 @@ impl Rtnl {
     pub fn addresses(&self, link: &Link) -> Result<Vec<Address>> {
         let mut message = AddressMessage::default();
         message.header.index = link.index;
-        let listed = self
-            .0
-            .dump_best_effort(&GetAddress(message), |reply| Address::parse(reply, link.index));
+        let listed = self.0.dump_best_effort(&GetAddress(message), |reply| {
+            Address::parse(reply).filter(|address| address.link == link.index)
+        });
         listed.cannot(format_args!("list the addresses of {:?}", link.name))
+    }
+
+    /// The addresses of every link.
+    pub fn all_addresses(&self) -> Result<Vec<Address>> {
+        let request = GetAddress(AddressMessage::default());
+        self.0.dump_best_effort(&request, Address::parse).cannot("list addresses")
     }
 
     /// Adds the address, unless the link has it. With `at_once`, IPv6 looks for no duplicate first.

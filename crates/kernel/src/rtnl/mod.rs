@@ -16,6 +16,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 pub use address::Address;
 pub use link::{Link, PortSettings, VethPair};
+pub use route::NextHop;
 pub use route::Route;
 pub use tc::TokenBucket;
 

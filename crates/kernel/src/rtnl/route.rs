@@ -33,6 +33,14 @@ impl Route {
     }
 }
 
+/// Where the node sends a packet.
+#[derive(Clone, Copy, Debug)]
+pub struct NextHop {
+    /// The index of the link that it leaves by.
+    pub link: u32,
+    pub router: Option<IpAddr>,
+}
+
 impl Rtnl {
     /// Adds a route through `link`, beside any other to the same destination. In IPv4 the newest wins.
     pub fn add_route(&self, link: &Link, route: &Route) -> Result<()> {
@@ -73,12 +81,16 @@ impl Rtnl {
         Ok(!matching.cannot("list routes")?.is_empty())
     }
 
-    /// The index of the link that traffic to `ip` leaves by, if there is a route.
-    pub fn route_to(&self, ip: IpAddr) -> Result<Option<u32>> {
-        let link = |reply: &[u8]| read_u32(attribute(reply.get(HEADER_LEN..)?, libc::RTA_OIF)?, 0);
+    /// Where traffic to `ip` goes, if there is a route.
+    pub fn route_to(&self, ip: IpAddr) -> Result<Option<NextHop>> {
+        let next_hop = |reply: &[u8]| {
+            let route = reply.get(HEADER_LEN..)?;
+            let router = attribute(route, libc::RTA_GATEWAY).and_then(read_ip);
+            Some(NextHop { link: read_u32(attribute(route, libc::RTA_OIF)?, 0)?, router })
+        };
         // No route, and routes of the types unreachable, blackhole and prohibit.
         let nowhere = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EINVAL, libc::EACCES];
-        match self.0.get(&GetRoute(towards(ip.into())), link) {
+        match self.0.get(&GetRoute(towards(ip.into())), next_hop) {
             Err(error) if nowhere.contains(&error.errno) => Ok(None),
             found => found.map(Some).cannot(format_args!("look up the route to {ip}")),
         }

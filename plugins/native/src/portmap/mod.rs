@@ -95,7 +95,7 @@ fn refuse_ipvs() -> Result<()> {
 fn route_localnet(plan: &Plan) -> Result<()> {
     let Some(peers) = plan.snat.iter().find(|peers| peers.pod.is_ipv4()) else { return Ok(()) };
     let host = Rtnl::open()?;
-    let Some(index) = host.route_to(peers.pod)? else { return Ok(()) };
+    let Some(index) = host.route_to(peers.pod)?.map(|hop| hop.link) else { return Ok(()) };
     let Some(link) = host.link_by_index(index)? else { return Ok(()) };
     Ok(sysctl::ensure(&format!("ipv4/conf/{}/route_localnet", link.name), "1")?)
 }
