@@ -3,14 +3,15 @@
 #
 #   scripts/setup-lab.sh [COMPONENT...]      all when none is named; `packages` fetches none
 #
-# `qemu` is fetched only when it is named, and `package:NAME` installs one more system package.
+# `qemu`, and the `qemu-system` and `linux-*` of lab/guest.sh, are fetched only when they are named.
+# `package:NAME` installs one more system package.
 # Components are unpacked from several Debian releases and never installed, so no service starts.
-# DEBIAN_MIRROR overrides the archive that they come from.
+# DEBIAN_MIRROR overrides the archive that they come from, and DEBIAN_ARCHIVE that of old releases.
 set -euo pipefail
 
 checkout=$(dirname "$(realpath "$0")")/..
 lab=$checkout/target/lab
-readonly keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+readonly keyrings=/usr/share/keyrings/debian-archive-keyring.gpg,/usr/share/keyrings/debian-archive-removed-keys.gpg
 
 readonly last_release=f838082
 readonly all_components=(
@@ -55,6 +56,13 @@ find_mirror() {
     [[ -n $DEBIAN_MIRROR ]] || die "no Debian mirror is configured; set DEBIAN_MIRROR"
 }
 
+# Where Debian keeps the releases that it no longer supports. debootstrap knows it for the oldest.
+find_archive() {
+    [[ -z ${DEBIAN_ARCHIVE:-} ]] || return 0
+    install_packages debootstrap
+    DEBIAN_ARCHIVE=$(sed -n 's/^default_mirror //p' /usr/share/debootstrap/scripts/woody)
+}
+
 # Runs apt-get on one Debian release, with sources, lists and a cache of its own.
 release_apt() {
     local state=$work/apt-$1
@@ -65,14 +73,22 @@ release_apt() {
         -o APT::Sandbox::User="$(id -un)" "$@"
 }
 
-# add_source RELEASE deb|deb-src: fetches that index, with its signature checked.
+# add_source RELEASE deb|deb-src: fetches that index, with its signature checked. A release that has
+# left the mirror is looked for in the archive.
 add_source() {
     local state=$work/apt-$1
     ! grep -qs "^$2 " "$state/sources.list" || return 0
-    find_mirror
     mkdir -p "$state/lists/partial"
-    echo "$2 [signed-by=$keyring] $DEBIAN_MIRROR $1 main" >>"$state/sources.list"
-    release_apt "$1" update --error-on=any
+    touch "$state/sources.list"
+    find_mirror
+    try_source "$1" "$2" "$DEBIAN_MIRROR" || { find_archive && try_source "$1" "$2" "$DEBIAN_ARCHIVE"; }
+}
+
+# try_source RELEASE deb|deb-src URI: leaves the source in the list only if it works.
+try_source() {
+    local list=$work/apt-$1/sources.list
+    echo "$2 [signed-by=$keyrings] $3 $1 main" >>"$list"
+    release_apt "$1" update --error-on=any || { sed -i '$d' "$list" && false; }
 }
 
 # unpack RELEASE PACKAGE MINIMUM: unpacks a package into $work/root.
@@ -127,8 +143,59 @@ stage_qemu() {
     mv "$work"/root/usr/bin/qemu-{aarch64,arm}-static "$work/stage"
 }
 
+# The machine's own qemu, with whichever libraries it lacks. Installing it could remove other packages.
+stage_qemu_system() {
+    local packages
+    as_root apt-get -qq update
+    mapfile -t packages < <(apt-get --simulate install --no-install-recommends qemu-system-x86 |
+        awk '$1 == "Inst" { print $2 }')
+    ((${#packages[@]})) || return 0
+    mkdir "$work/root"
+    (cd "$work/root" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "${packages[@]}")
+    find "$work/root" -name '*.deb' -exec dpkg-deb --extract {} "$work/stage" ';'
+}
+
+# stage_linux RELEASE: that release's kernel, its modules, and an initramfs for lab/guest.sh.
+stage_linux() {
+    install_packages cpio e2fsprogs ipvsadm kmod xz-utils
+    local package version modules=$work/stage/lib/modules PATH=$PATH:/usr/sbin
+    unpack "$1" linux-image-amd64 5.10
+    package=$(dpkg-deb --field "$work/apt-$1"/linux-image-amd64_*.deb Depends | cut -d' ' -f1)
+    version=${package#linux-image-}
+    unpack "$1" "$package" 5.10
+    cp -L "$work/root/boot/vmlinuz-$version" "$work/stage/vmlinuz"
+    mkdir -p "$modules"
+    mv "$(find "$work/root" -type d -path "*/lib/modules/$version")" "$modules"
+    # Most modules drive hardware that a guest does not have. The rest load faster uncompressed.
+    (cd "$modules/$version/kernel" && rm -r sound && find drivers -mindepth 2 -type f -regextype egrep \
+        ! -regex 'drivers/(virtio|block|net|net/ipvlan|net/vxlan)/[^/]*' -delete)
+    find "$modules" -name '*.ko.xz' -exec xz --decompress {} +
+    depmod --basedir "$work/stage" "$version"
+
+    # The initramfs has only the modules that mount the root, so that no network module is loaded.
+    mkdir -p "$work/root/initramfs/modules"
+    modprobe --dirname "$work/stage" --set-version "$version" --config /dev/null --show-depends \
+        --all virtio_pci 9pnet_virtio 9p overlay | awk '$1 == "insmod" && !seen[$2]++ { print $2 }' | nl -nrz |
+        while read -r order module; do cp "$module" "$work/root/initramfs/modules/$order.ko"; done
+    cp "$(command -v busybox)" "$work/root/initramfs"
+    cat >"$work/root/initramfs/init" <<'INIT'
+#!/busybox sh
+for module in /modules/*; do /busybox insmod "$module"; done
+/busybox mkdir /job
+/busybox mount -t 9p -o trans=virtio,msize=512000 job /job
+exec /busybox sh /job/init
+INIT
+    chmod +x "$work/root/initramfs/init"
+    (cd "$work/root/initramfs" && find . | cpio --quiet --create --format newc) >"$work/stage/initramfs"
+}
+
 fetch() {
     echo "setup-lab: fetching $1"
+    # Debian 11 is past its end of life, so nothing may depend on finding it.
+    if [[ $1 == plugins-0.9 || $1 == linux-5.10 ]] && ! add_source bullseye deb; then
+        echo "setup-lab: Debian 11 cannot be reached, so the tests that need $1 will be skipped" >&2
+        return
+    fi
     rm -rf "$work/root"
     mkdir "$work/stage"
     case $1 in
@@ -140,6 +207,10 @@ fetch() {
     cnitool) stage_cnitool ;;
     last-release) stage_last_release ;;
     qemu) stage_qemu ;;
+    qemu-system) stage_qemu_system ;;
+    linux-5.10) stage_linux bullseye ;;
+    linux-6.1) stage_linux bookworm ;;
+    linux-6.12) stage_linux trixie ;;
     *) die "unknown component $1; choose from: ${all_components[*]}" ;;
     esac
     # A component appears whole or not at all, so an interrupted run is simply repeated.

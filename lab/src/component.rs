@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 use std::{env, fmt};
 
-use crate::workspace;
+use crate::{guest, workspace};
 
 /// Names a `cni-shim` that was built some other way, or for another architecture.
 const SHIM: &str = "LAB_SHIM";
+/// Likewise, a `cni-shim-plugins`.
+const NATIVE: &str = "LAB_NATIVE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Component {
@@ -26,8 +28,10 @@ pub enum Component {
     LastRelease,
     /// The workspace's `cni-shim`, or the one at the absolute path in `LAB_SHIM`.
     Shim,
-    /// The workspace's `cni-shim-plugins`.
+    /// The workspace's `cni-shim-plugins`, or the one at the absolute path in `LAB_NATIVE`.
     Native,
+    /// The directory of the kernel that `LAB_KERNEL` names, for a [`crate::Guest`].
+    Kernel,
     /// The binary from which [`crate::K3s`] makes each release's `bin/cni`.
     Multicall,
     /// The directory that `make dist` writes, if `LAB_DIST` names it.
@@ -56,7 +60,7 @@ impl Component {
     fn package(self) -> Option<&'static str> {
         match self {
             Self::Shim if env::var_os(SHIM).is_none() => Some("cni-shim"),
-            Self::Native => Some("cni-shim-plugins"),
+            Self::Native if env::var_os(NATIVE).is_none() => Some("cni-shim-plugins"),
             Self::Multicall => Some("cni-shim-lab"),
             _ => None,
         }
@@ -74,6 +78,10 @@ impl Component {
                     .find(|path| path.is_file());
             }
             Self::Shim => env::var_os(SHIM)?.into(),
+            Self::Native => env::var_os(NATIVE)?.into(),
+            Self::Kernel => {
+                cached().with_file_name(format!("linux-{}", env::var(guest::KERNEL).ok()?))
+            }
             Self::Dist => env::var_os("LAB_DIST")?.into(),
             Self::Cnitool => cached().join("cnitool"),
             _ => cached(),
@@ -86,6 +94,8 @@ impl Component {
             Self::Upstream(_) => format!("needs {self} in the directory CNI_SHIM_UPSTREAM"),
             Self::Program(_) => format!("needs {self} on PATH"),
             Self::Shim => format!("{SHIM} names no file"),
+            Self::Native => format!("{NATIVE} names no file"),
+            Self::Kernel => format!("needs {self}: run `make kernel-test`"),
             Self::Dist => format!("needs {self}: run `make dist-test`"),
             _ => format!("needs {self}: run scripts/setup-lab.sh"),
         }
@@ -105,6 +115,7 @@ impl fmt::Display for Component {
             Self::Shim => "cni-shim",
             Self::Native => "cni-shim-plugins",
             Self::Multicall => "lab-multicall",
+            Self::Kernel => "a virtual machine",
             Self::Dist => "dist/",
             Self::Upstream(name) | Self::Program(name) => name,
         })

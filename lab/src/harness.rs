@@ -1,4 +1,4 @@
-//! Runs tests, each in this process or on a node of its own, and skips those that cannot run.
+//! Runs tests, each in this process, on a node or in a guest, and skips those that cannot run.
 
 use std::any::type_name;
 use std::fmt::Display;
@@ -8,7 +8,7 @@ use std::{env, iter};
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
-use crate::{Component, node};
+use crate::{Component, Guest, node};
 
 /// Names the one test that a re-executed suite runs.
 const SELECTED: &str = "LAB_TEST";
@@ -19,6 +19,7 @@ pub struct Test {
     needs: Vec<Component>,
     root: bool,
     node: bool,
+    guest: Option<Guest>,
 }
 
 impl Test {
@@ -38,7 +39,7 @@ impl Test {
 
     pub fn named(name: impl Into<String>, body: impl FnOnce() + Send + 'static) -> Self {
         let (name, body) = (name.into(), Box::new(body));
-        Self { name, body, needs: Vec::new(), root: false, node: false }
+        Self { name, body, needs: Vec::new(), root: false, node: false, guest: None }
     }
 
     pub fn needs(mut self, components: impl IntoIterator<Item = Component>) -> Self {
@@ -56,16 +57,26 @@ impl Test {
         Self { node: true, ..self.needs_root() }
     }
 
+    /// Runs the test as root in a virtual machine of its own, and there on a node if it asks for one.
+    /// `make kernel-test` finds such tests by the end that this gives their names.
+    pub fn in_guest(self, guest: Guest) -> Self {
+        let name = format!("{}::in_a_guest", self.name);
+        Self { name, guest: Some(guest), ..self }.needs([Component::Kernel])
+    }
+
     fn run(self, show_output: bool) -> Result<Completion, Failed> {
         if let Some(reason) = node::obstacle(self.root, &self.needs) {
             return Ok(Completion::ignored_with(reason));
         }
-        if !self.root {
+        if !self.root && self.guest.is_none() {
             (self.body)();
             return Ok(Completion::Completed);
         }
         let mut log = tempfile::tempfile()?;
-        let mut command = node::as_root(&self.needs);
+        let mut command = match &self.guest {
+            Some(guest) => guest.command(&self.needs),
+            None => node::as_root(&self.needs),
+        };
         command.arg(format!("{SELECTED}={}", self.name));
         if self.node {
             node::wrap(&mut command, &self.needs, "10m");

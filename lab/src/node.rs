@@ -10,6 +10,8 @@ use crate::{Component, workspace};
 
 /// Set, it lets what needs root get it through sudo.
 const SUDO: &str = "LAB_SUDO";
+/// Set where a test may change the system.
+pub(crate) const INSIDE: &str = "LAB_NODE";
 const PASSED_THROUGH_SUDO: [&str; 5] = ["PATH", "LAB_", "CNI_SHIM_UPSTREAM", "PROPTEST_", "RUST_"];
 
 /// For a benchmark's `main`: starts this program again on a node, and returns only there.
@@ -28,7 +30,7 @@ pub fn enter(needs: &[Component]) {
 }
 
 pub fn is_inside() -> bool {
-    env::var_os("LAB_NODE").is_some()
+    env::var_os(INSIDE).is_some()
 }
 
 /// Guards whatever would otherwise change the machine itself.
