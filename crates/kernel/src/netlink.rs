@@ -167,7 +167,7 @@ impl Socket {
             let _ = setsockopt(&self.0, sockopt::SndBufForce, &batch.bytes.len());
         }
         self.0.send(&batch.bytes, 0)?;
-        self.drain(on_reply)
+        self.drain(&mut |_, payload| on_reply(payload))
     }
 
     /// Starts receiving the notifications of multicast groups.
@@ -176,8 +176,8 @@ impl Socket {
         Ok(groups.iter().try_for_each(|group| self.0.add_membership(*group))?)
     }
 
-    /// Reads all that is queued.
-    pub fn drain(&self, on_reply: &mut dyn FnMut(&[u8])) -> Result<()> {
+    /// Reads all that is queued, and hands each message's type and payload on.
+    pub fn drain(&self, on_message: &mut dyn FnMut(u16, &[u8])) -> Result<()> {
         let mut datagram = Vec::with_capacity(RECEIVE_LEN);
         let mut first_error = None;
         loop {
@@ -203,7 +203,7 @@ impl Socket {
                 }
                 match reply.message_type() {
                     NLMSG_ERROR | NLMSG_DONE => first_error = first_error.or(refusal(&reply)),
-                    _ => on_reply(reply.payload()),
+                    kind => on_message(kind, reply.payload()),
                 }
                 rest = rest.get((reply.length() as usize).next_multiple_of(4)..).unwrap_or(&[]);
             }

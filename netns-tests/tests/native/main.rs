@@ -5,6 +5,7 @@ mod differential;
 mod faults;
 mod front_door;
 mod gc;
+mod helper;
 mod shim;
 mod support;
 mod traffic;
@@ -18,6 +19,7 @@ fn main() -> ExitCode {
         faults::tests(),
         front_door::tests(),
         gc::tests(),
+        helper::tests(),
         shim::tests(),
         traffic::tests(),
     ])

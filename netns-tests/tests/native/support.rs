@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use cni_shim_lab::{Attachment, Caller, Component, Netns, Test, network, sh};
+use cni_shim_lab::{Attachment, Caller, Component, Netns, Test, files, network, sh};
 use serde_json::{Value, json};
 
 pub const FLANNEL: Component = Component::Upstream("flannel");
@@ -86,4 +86,10 @@ pub fn limited(pod: &Netns) -> Attachment {
         "egressRate": 16_000_000, "egressBurst": 1_600_000,
     });
     pod.attachment().with_capability("bandwidth", limits)
+}
+
+/// The IDs of the node's processes that have this name, zombies included.
+pub fn processes_named(name: &str) -> Vec<String> {
+    let name_of = |pid: &str| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+    files::names("/proc").into_iter().filter(|pid| name_of(pid).trim_end() == name).collect()
 }

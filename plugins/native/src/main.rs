@@ -6,6 +6,7 @@
 mod bandwidth;
 mod bridge;
 mod flannel;
+mod helper;
 mod host_local;
 mod loopback;
 mod masquerade;

@@ -1,5 +1,6 @@
 //! The alias that tells GC, and whoever runs `ip link`, which attachment a device was made for.
 
+use crate::helper;
 use crate::kernel::rtnl::Rtnl;
 use crate::protocol::{Attachment, Call, Result, ValidAttachments, finish_all};
 
@@ -16,5 +17,5 @@ pub fn delete_stale_devices(kind: &str, call: &Call, valid: &ValidAttachments) -
         let owner = link.alias.strip_prefix(&prefix).and_then(|owner| owner.split_once('/'));
         link.kind == kind && owner.is_some_and(|(id, ifname)| !valid.contains(id, ifname))
     });
-    finish_all(stale.map(|link| host.delete_link(&link.name)))
+    finish_all(stale.map(|link| helper::delete_link(&link.name)))
 }

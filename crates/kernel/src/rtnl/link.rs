@@ -198,10 +198,10 @@ impl Rtnl {
         changed.cannot(format_args!("configure the bridge port {name}"))
     }
 
-    /// Deletes the link, if there is one.
-    pub fn delete_link(&self, name: &str) -> Result<()> {
-        let deleted = self.0.change(&DelLink(named(name, [])), 0);
-        tolerate(deleted, &[libc::ENODEV]).cannot(format_args!("delete the link {name:?}"))
+    /// Deletes the link if it is still there, and never a later one of the same name.
+    pub fn delete_link(&self, link: &Link) -> Result<()> {
+        let deleted = self.0.change(&DelLink(indexed(link.index)), 0);
+        tolerate(deleted, &[libc::ENODEV]).cannot(format_args!("delete the link {:?}", link.name))
     }
 }
 

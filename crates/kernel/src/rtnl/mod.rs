@@ -2,11 +2,12 @@
 
 mod address;
 mod link;
+mod removal;
 mod route;
 mod tc;
 
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
@@ -16,6 +17,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 pub use address::Address;
 pub use link::{Link, PortSettings, VethPair};
+pub use removal::Removals;
 pub use route::NextHop;
 pub use route::Route;
 pub use tc::TokenBucket;
@@ -36,6 +38,12 @@ impl Rtnl {
     }
 }
 
+impl AsFd for Rtnl {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// Waits until `ready`, asking again whenever a link or an IPv6 address of the current namespace
 /// changes. Returns whether it became so in time.
 pub fn wait_until(timeout: Duration, mut ready: impl FnMut() -> Result<bool>) -> Result<bool> {
@@ -53,7 +61,7 @@ pub fn wait_until(timeout: Duration, mut ready: impl FnMut() -> Result<bool>) ->
             Ok(_) | Err(Errno::EINTR) => {}
             Err(cause) => return Err(cause).cannot("watch links"),
         }
-        netlink::tolerate(changes.drain(&mut |_| {}), &[libc::ENOBUFS]).cannot("watch links")?;
+        netlink::tolerate(changes.drain(&mut |_, _| {}), &[libc::ENOBUFS]).cannot("watch links")?;
     }
     Ok(true)
 }

@@ -8,10 +8,10 @@ mod limits;
 use crate::kernel::mac::Mac;
 use crate::kernel::netns::Netns;
 use crate::kernel::rtnl::{Link, Rtnl, TokenBucket};
-use crate::owner;
 use crate::protocol::{
     Attachment, Call, Error, Interface, Outcome, Plugin, Result, ValidAttachments, Version,
 };
+use crate::{helper, owner};
 use limits::Limits;
 
 pub struct Bandwidth;
@@ -64,7 +64,7 @@ impl Plugin for Bandwidth {
 
     /// The qdiscs of the host's end go with it.
     fn del(&self, call: &Call, attachment: &Attachment) -> Result<()> {
-        Ok(Rtnl::open()?.delete_link(&ifb_name(call, attachment))?)
+        helper::delete_link(&ifb_name(call, attachment))
     }
 
     fn gc(&self, call: &Call, valid: &ValidAttachments) -> Result<()> {
@@ -100,7 +100,7 @@ impl<'a> Shaper<'a> {
     fn shape_egress(&self, bucket: TokenBucket) -> Result<Link> {
         let name = ifb_name(self.call, self.attachment);
         self.host.add_ifb(&name, self.port.mtu, Mac::random())?;
-        self.connect(&name, bucket).map_err(|error| error.after(self.host.delete_link(&name)))
+        self.connect(&name, bucket).map_err(|error| error.after(helper::delete_link(&name)))
     }
 
     fn connect(&self, ifb_name: &str, bucket: TokenBucket) -> Result<Link> {

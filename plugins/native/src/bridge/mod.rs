@@ -15,7 +15,7 @@ use crate::protocol::{
     Attachment, Call, Delegate, Dns, Error, Interface, Outcome, Plugin, Result, ValidAttachments,
     Verb, finish_all,
 };
-use crate::{masquerade, owner};
+use crate::{helper, masquerade, owner};
 use config::Config;
 
 /// The place of the container's end in a result, after the bridge and the host's end.
@@ -42,7 +42,7 @@ impl Plugin for Bridge {
         let port = host::add_port(&host, &config, &bridge, (&netns, &attachment.ifname, mac))?;
 
         let setup = Setup { call, attachment, config, netns, host, bridge, port, mac };
-        setup.complete(ipam).map_err(|error| error.after(setup.host.delete_link(&setup.port)))
+        setup.complete(ipam).map_err(|error| error.after(helper::delete_link(&setup.port)))
     }
 
     fn check(&self, call: &Call, attachment: &Attachment) -> Result<()> {
@@ -58,7 +58,7 @@ impl Plugin for Bridge {
         let unmasqueraded = config::masquerades(call).then(|| masquerade::del(call, attachment));
         // The link goes before the lease, so that no address is leased again while it is in use.
         if let Some(netns) = Netns::open_if_alive(&attachment.netns)? {
-            netns.enter(Rtnl::open)?.delete_link(&attachment.ifname)?;
+            netns.enter(|| helper::delete_link(&attachment.ifname))?;
         }
         finish_all([
             forward_to_ipam(Verb::Del(attachment), call),
