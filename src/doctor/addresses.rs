@@ -124,7 +124,11 @@ fn overlaps(mut claims: Vec<Claim>) -> Vec<Finding> {
 }
 
 fn lease_dir(need: &Need) -> PathBuf {
-    let data_dir = need.config.field("ipam").text("dataDir").unwrap_or("/var/lib/cni/networks");
+    let data_dir = need
+        .config
+        .field("ipam")
+        .text("dataDir")
+        .unwrap_or(cni_shim_cni::host_local::DEFAULT_DATA_DIR);
     Path::new(data_dir).join(need.config.text("name").unwrap_or_default())
 }
 

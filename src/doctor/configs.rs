@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Finding, Id, Node, Place};
 use crate::catalog::{self, Delegates, Ranges};
 use crate::netconf::flannel::{self, SubnetEnv};
-use crate::netconf::{self, ConfFile, Fields, json};
+use crate::netconf::{ConfFile, Fields, json};
 use crate::node::input;
 
 pub fn check(node: &Node) -> Vec<Finding> {
@@ -56,7 +56,7 @@ fn invalid(file: &ConfFile) -> Option<Finding> {
 }
 
 pub fn bad_name(name: &str) -> Option<String> {
-    (!netconf::is_valid_name(name)).then(|| {
+    (!cni_shim_cni::is_identifier(name)).then(|| {
         format!(
             "the network's \"name\" is {name:?}; it must be a letter or digit, then those, `_`, \
              `.` or `-`"
@@ -86,7 +86,7 @@ pub fn plugin_files(node: &Node) -> Vec<Finding> {
 
 fn subnet_file(config: &Value) -> Option<Finding> {
     let file = flannel::subnet_file(config);
-    let error = SubnetEnv::read(file).err()?;
+    let error: anyhow::Error = SubnetEnv::read(file).err()?.into();
     let cause = format!("flannel cannot use its subnet file: {error:#}");
     let remedy = "flannel's daemon (on k3s, k3s itself) writes it: read its log, and restart it";
     Some(Finding::new(Id::FlannelSubnetFile, file, cause, remedy).error_if(!is_denied(&error)))

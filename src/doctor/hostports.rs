@@ -5,10 +5,11 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
+use cni_shim_kernel::iptables;
+use cni_shim_kernel::nftables::{Family, Ruleset, TableFamily};
 use memchr::memmem;
 
 use super::finding::some_of;
-use super::netfilter::{self, Family, Nftables};
 use super::{Finding, Id, Node};
 use crate::netconf::Fields;
 use crate::node::libcni;
@@ -63,29 +64,34 @@ fn owners() -> BTreeSet<Owner> {
         owners.extend(containers.into_iter().map(|container| Owner { table, container }));
     };
     for (family, table) in
-        [(Family::Ip, "iptables-legacy -t nat"), (Family::Ip6, "ip6tables-legacy -t nat")]
-    {
-        note(table, in_iptables_comments(&netfilter::legacy_nat_table(family).unwrap_or_default()));
-    }
-    let Some(nftables) = Nftables::open() else { return owners };
-    for (family, table) in
-        [(Family::Ip, "iptables-nft -t nat"), (Family::Ip6, "ip6tables-nft -t nat")]
+        [(Family::V4, "iptables-legacy -t nat"), (Family::V6, "ip6tables-legacy -t nat")]
     {
         note(
             table,
-            in_iptables_comments(&nftables.rules(family, "nat", "CNI-HOSTPORT-DNAT").concat()),
+            in_iptables_comments(&iptables::legacy_table(family, "nat").unwrap_or_default()),
+        );
+    }
+    let Ok(nftables) = Ruleset::open() else { return owners };
+    for (family, table) in
+        [(TableFamily::Ip, "iptables-nft -t nat"), (TableFamily::Ip6, "ip6tables-nft -t nat")]
+    {
+        note(
+            table,
+            in_iptables_comments(
+                &nftables.rules(family, "nat", "CNI-HOSTPORT-DNAT").unwrap_or_default().concat(),
+            ),
         );
     }
     for (family, table) in
-        [(Family::Ip, "table ip cni_hostport"), (Family::Ip6, "table ip6 cni_hostport")]
+        [(TableFamily::Ip, "table ip cni_hostport"), (TableFamily::Ip6, "table ip6 cni_hostport")]
     {
         for chain in ["hostports", "hostip_hostports"] {
-            note(table, nftables.rule_comments(family, "cni_hostport", chain));
+            note(table, nftables.rule_comments(family, "cni_hostport", chain).unwrap_or_default());
         }
     }
     for map in ["hostports4", "hostports6", "displaced4", "displaced6"] {
-        let comments = nftables.element_comments(Family::Inet, "cni_shim", map);
-        let containers = comments.iter().filter_map(|owner| owner.split(' ').nth(1));
+        let elements = nftables.elements(TableFamily::Inet, "cni_shim", map).unwrap_or_default();
+        let containers = elements.iter().filter_map(|element| element.owner.container());
         note("table inet cni_shim", containers.map(str::to_owned).collect());
     }
     owners

@@ -11,7 +11,6 @@ mod finding;
 mod given;
 mod host;
 mod hostports;
-mod netfilter;
 mod plugins;
 mod pools;
 pub mod prometheus;

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use cni_shim_cni::host_local::{Range, RangeSet, configured_ranges};
 use ipnetwork::IpNetwork;
 use serde_json::Value;
 
 use crate::netconf::Fields;
-use crate::netconf::flannel::parse_cidr;
 
 /// Consecutive addresses of one family, with both ends.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -96,6 +96,11 @@ fn offset(address: IpAddr, by: i128) -> IpAddr {
     }
 }
 
+fn parse_cidr(text: &str) -> Result<IpNetwork> {
+    cni_shim_cni::parse_cidr(text)
+        .with_context(|| format!("{text:?} is not in the form 10.1.0.0/24 or fd00::/64"))
+}
+
 fn address(range: &Value, key: &str) -> Result<Option<IpAddr>> {
     let value = range.field(key);
     if value.is_null() || value == "" {
@@ -110,67 +115,32 @@ fn list<'a>(object: &'a Value, key: &str) -> Result<&'a [Value]> {
     Ok(object.list(key))
 }
 
-/// The hosts of `subnet`, cut down to the given ends.
-fn narrowed(subnet: IpNetwork, first: Option<IpAddr>, last: Option<IpAddr>) -> Result<Span> {
-    for end in first.into_iter().chain(last) {
-        ensure!(subnet.contains(end), "the range's end {end} is outside {subnet}");
-    }
-    let hosts = Span::hosts(subnet)?;
-    let span = Span { first: first.unwrap_or(hosts.first), last: last.unwrap_or(hosts.last) };
-    ensure!(span.first <= span.last, "the range {span} ends before it starts");
-    Ok(span)
-}
-
 /// `pod_cidrs` are the node's own subnets, if they are known.
 pub fn host_local(ipam: &Value, pod_cidrs: &[IpNetwork]) -> Result<Vec<Pool>> {
-    let mut sets =
-        Vec::from_iter((!ipam.field("subnet").is_null()).then(|| std::slice::from_ref(ipam)));
-    for set in list(ipam, "ranges")? {
-        let set = set.as_array().filter(|set| !set.is_empty());
-        sets.push(set.context("\"ranges\" must be a list of lists, as in [[{\"subnet\": ...}]]")?);
-    }
-    // Calico replaces these words with the node's subnets before it runs host-local.
-    let subnet_of = |range: &Value| -> Option<Result<IpNetwork>> {
-        let own = |is_ipv6| pod_cidrs.iter().copied().find(|it| it.is_ipv6() == is_ipv6).map(Ok);
-        match range.text("subnet") {
-            Some(word) if word.eq_ignore_ascii_case("usePodCidr") => own(false),
-            Some(word) if word.eq_ignore_ascii_case("usePodCidrIPv6") => own(true),
-            text => Some(text.context("a range has no \"subnet\" string").and_then(parse_cidr)),
-        }
+    let mut sets = configured_ranges(ipam)?;
+    // Calico replaces these words with the node's subnets before it runs host-local. A set whose
+    // subnet is not known cannot be judged.
+    sets.retain_mut(|set| {
+        set.iter_mut().all(|range| {
+            let is_ipv6 = match range.subnet.as_deref() {
+                Some(word) if word.eq_ignore_ascii_case("usePodCidr") => false,
+                Some(word) if word.eq_ignore_ascii_case("usePodCidrIPv6") => true,
+                _ => return true,
+            };
+            range.subnet =
+                pod_cidrs.iter().find(|it| it.is_ipv6() == is_ipv6).map(|it| it.to_string());
+            range.subnet.is_some()
+        })
+    });
+    let usable = |&Range { first, last, gateway, .. }: &Range| {
+        Span { first, last }.without(&[Span { first: gateway, last: gateway }])
     };
-    let (mut pools, mut all) = (Vec::new(), Vec::new());
-    for set in sets {
-        let Some(given) = set.iter().map(subnet_of).collect::<Option<Vec<_>>>() else { continue };
-        let (mut subnets, mut spans) = (Vec::<IpNetwork>::new(), Vec::new());
-        for (range, subnet) in set.iter().zip(given) {
-            let subnet = subnet?;
-            let network = subnet.network();
-            ensure!(
-                subnet.ip() == network,
-                "{subnet} has host bits set; write {network}/{}",
-                subnet.prefix()
-            );
-            if let Some(other) = subnets.last().filter(|other| other.is_ipv4() != subnet.is_ipv4())
-            {
-                bail!(
-                    "{other} and {subnet} are in one set; give each family its own list in \
-                     \"ranges\""
-                );
-            }
-            let span =
-                narrowed(subnet, address(range, "rangeStart")?, address(range, "rangeEnd")?)?;
-            let gateway = address(range, "gateway")?.unwrap_or(offset(network, 1));
-            spans.extend(span.without(&[Span { first: gateway, last: gateway }]));
-            subnets.push(subnet);
-            all.push(span);
-        }
-        pools.push(Pool { label: super::finding::some_of(&subnets), spans, ignored: Vec::new() });
-    }
-    all.sort();
-    if let Some(pair) = all.windows(2).find(|pair| pair[0].last >= pair[1].first) {
-        bail!("its ranges {} and {} overlap", pair[0], pair[1]);
-    }
-    Ok(pools)
+    let pool = |set: &RangeSet| {
+        let subnets = Vec::from_iter(set.ranges().iter().map(|range| range.subnet));
+        let spans = set.ranges().iter().flat_map(usable).collect();
+        Pool { label: super::finding::some_of(&subnets), spans, ignored: Vec::new() }
+    };
+    Ok(RangeSet::all(&sets)?.iter().map(pool).collect())
 }
 
 pub fn whereabouts(ipam: &Value) -> Result<Vec<Pool>> {
@@ -187,7 +157,11 @@ fn whereabouts_range(range: &Value) -> Result<Pool> {
             let first =
                 first.parse().ok().with_context(|| format!("{first:?} is not an address"))?;
             let last = parse_cidr(rest)?;
-            narrowed(last, Some(first), Some(last.ip()))?
+            ensure!(last.contains(first), "the range's end {first} is outside {last}");
+            Span::hosts(last)?;
+            let span = Span { first, last: last.ip() };
+            ensure!(span.first <= span.last, "the range {span} ends before it starts");
+            span
         }
         None => {
             let subnet = parse_cidr(text)?;

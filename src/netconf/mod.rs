@@ -15,7 +15,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 pub use self::json::Fields;
-pub use self::network::{Network, is_valid_name};
+pub use self::network::Network;
 pub use self::walk::Caller;
 use crate::node::{self, Kind, Runtime};
 

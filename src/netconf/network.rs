@@ -4,14 +4,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use cni_shim_cni::{Version, is_identifier};
 use serde_json::Value;
 
 use super::json::{self, Fields};
 use crate::node::{Kind, input};
-
-/// The `cniVersion`s that libcni chooses from, oldest first.
-pub const SPEC_VERSIONS: [&str; 7] =
-    ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 
 #[derive(Clone, Debug)]
 pub struct Network {
@@ -34,10 +31,8 @@ impl Network {
             return Self::single(value);
         }
         let mut network = Self::list(&value, runtime)?;
-        let flag = &value["loadOnlyInlinedPlugins"];
-        let inlined_only =
-            flag == true || flag.as_str().is_some_and(|s| s.eq_ignore_ascii_case("true"));
-        if !inlined_only && runtime != Some(Kind::Containerd1) && is_valid_name(&network.name) {
+        let inlined_only = value.is_set("loadOnlyInlinedPlugins");
+        if !inlined_only && runtime != Some(Kind::Containerd1) && is_identifier(&network.name) {
             let dir = path.with_file_name(&network.name);
             for file in files_in(&dir, &["conf"]).unwrap_or_default() {
                 let read = || plugin(json::parse(&input::read(&file)?)?);
@@ -64,7 +59,7 @@ impl Network {
         let value = plugin(value)?;
         Ok(Self {
             name: value.text("name").unwrap_or_default().into(),
-            cni_versions: vec![value.text("cniVersion").unwrap_or(SPEC_VERSIONS[0]).into()],
+            cni_versions: vec![value.text("cniVersion").unwrap_or(Version::V0_1_0.as_str()).into()],
             plugins: vec![value],
         })
     }
@@ -81,14 +76,10 @@ impl Network {
             Some(version) => version.as_str().context("\"cniVersion\" is not a string")?,
             None => "",
         };
-        let offered = |version: &str| {
-            version == single
-                || value["cniVersions"].as_array().is_some_and(|all| all.contains(&version.into()))
-        };
-        let newest = SPEC_VERSIONS.into_iter().rfind(|version| offered(version));
-        let single = if single.is_empty() { SPEC_VERSIONS[0] } else { single };
+        let newest = Version::newest_offered(value).map(Version::as_str);
+        let single = if single.is_empty() { Version::V0_1_0.as_str() } else { single };
         // libcni learned `cniVersions` in 1.2, which some releases of containerd 1 have.
-        let mut cni_versions = match (newest.filter(|_| value["cniVersions"].is_array()), runtime) {
+        let mut cni_versions = match (newest, runtime) {
             (Some(newest), Some(Kind::Containerd2 | Kind::CriO)) => vec![newest.into()],
             (Some(newest), _) if value.get("cniVersion").is_none() => vec![newest.into()],
             (Some(newest), _) => vec![newest.into(), single.into()],
@@ -133,12 +124,6 @@ fn plugin(config: Value) -> Result<Value> {
     }
     ensure!(config.text("type").is_some(), "it has no \"type\"");
     Ok(config)
-}
-
-/// Whether the specification allows this name for a network.
-pub fn is_valid_name(name: &str) -> bool {
-    name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
 }
 
 /// What libcni would try to read in `dir`, sorted: anything but a directory, if the name ends so.

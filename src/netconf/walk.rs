@@ -102,7 +102,7 @@ impl Caller {
                 Ok(())
             }
             Delegates::Flannel => {
-                Self { derived: true, ..caller }.plugin(flannel::delegate(&config), needs)
+                Self { derived: true, ..caller }.plugin(flannel::delegate(&config)?, needs)
             }
             Delegates::Multus => multus::networks(&config, &self.file, self.conf_dir.as_deref())
                 .try_for_each(|found| {

@@ -156,7 +156,7 @@ impl Attachment {
     }
 }
 
-pub fn only_arg<'a>(args: &'a str, wanted: &str) -> Result<Option<&'a str>> {
+pub(crate) fn only_arg<'a>(args: &'a str, wanted: &str) -> Result<Option<&'a str>> {
     if args.is_empty() {
         return Ok(None);
     }
@@ -194,7 +194,8 @@ pub fn required_variable(name: &str) -> Result<String> {
 
 const IDENTIFIER_RULE: &str = "use a letter or digit, then letters, digits, '_', '.' and '-'";
 
-fn is_identifier(text: &str) -> bool {
+/// Whether the specification allows this as a network's name or a container's ID.
+pub fn is_identifier(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
 }

@@ -3,13 +3,21 @@
 pub mod call;
 pub mod caller;
 mod error;
+pub mod flannel;
+pub mod host_local;
 pub mod json;
 mod outcome;
+#[cfg(test)]
+mod properties;
+#[cfg(test)]
+mod tests;
 mod version;
 
 use std::path::{Path, PathBuf};
 
-pub use call::{Attachment, Call, INTERFACE_NAME_RULE, ValidAttachments, is_interface_name};
+pub use call::{
+    Attachment, Call, INTERFACE_NAME_RULE, ValidAttachments, is_identifier, is_interface_name,
+};
 pub use error::{Code, Context, Error, Result, finish_all};
 pub use outcome::{Dns, Interface, IpConfig, Outcome, Route, parse_cidr};
 pub use version::Version;

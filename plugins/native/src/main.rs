@@ -13,6 +13,7 @@ mod masquerade;
 mod owner;
 mod portmap;
 #[cfg(test)]
+#[path = "../../../crates/cni/src/properties.rs"]
 mod properties;
 mod protocol;
 
@@ -22,6 +23,8 @@ use std::path::Path;
 
 use cni_shim_kernel::{self as kernel, nftables};
 use protocol::Plugin;
+#[cfg(test)]
+use protocol::{Call, Version};
 
 const PLUGINS: &[&dyn Plugin] = &[
     &loopback::Loopback,

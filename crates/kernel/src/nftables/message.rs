@@ -142,6 +142,12 @@ impl Message {
         Self { kind, header: [libc::NFPROTO_INET as u8, 0, 0, 0], attributes }
     }
 
+    /// The same message about another `NFPROTO_*` family.
+    pub fn in_family(mut self, family: u8) -> Self {
+        self.header[0] = family;
+        self
+    }
+
     /// The start or end of an nftables transaction.
     pub fn bracket(kind: libc::c_int, attributes: Attributes) -> Self {
         Self { kind: kind as u16, header: [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8], attributes }

@@ -9,6 +9,7 @@ mod layout;
 mod message;
 mod owner;
 mod rule;
+mod ruleset;
 mod set;
 mod transaction;
 
@@ -17,6 +18,7 @@ pub use layout::{Layout, Peers};
 pub use message::{Family, from_octets, octets};
 pub use owner::Owner;
 pub use rule::{End, Field, Prefix, Rule};
+pub use ruleset::{Ruleset, TableFamily};
 pub use set::{Column, Element, Set, Shape};
 pub use transaction::{Netfilter, Transaction};
 

@@ -37,6 +37,11 @@ impl Owner {
         self.word(1) == other.word(1)
     }
 
+    /// The container's ID. A long or odd one is cut short, and ends in `~` and a hash.
+    pub fn container(&self) -> Option<&str> {
+        self.word(1)
+    }
+
     fn word(&self, index: usize) -> Option<&str> {
         self.0.split(' ').nth(index)
     }

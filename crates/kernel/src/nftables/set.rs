@@ -128,7 +128,11 @@ pub struct Element {
 impl Element {
     /// The elements in one reply.
     pub(super) fn parse(payload: &[u8]) -> Vec<Self> {
-        let list = netlink::attribute(message::body(payload), NFTA_SET_ELEM_LIST_ELEMENTS);
+        Self::all_in(message::body(payload))
+    }
+
+    pub(super) fn all_in(attributes: &[u8]) -> Vec<Self> {
+        let list = netlink::attribute(attributes, NFTA_SET_ELEM_LIST_ELEMENTS);
         let parse = |(_, element)| {
             Some(Self {
                 key: message::data(element, NFTA_SET_ELEM_KEY)?.to_vec(),

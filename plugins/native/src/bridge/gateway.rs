@@ -6,9 +6,9 @@ use ipnetwork::IpNetwork;
 
 use super::config::Config;
 use super::container;
-use crate::host_local::first_host;
 use crate::kernel::rtnl::{Link, Rtnl};
 use crate::kernel::sysctl;
+use crate::protocol::host_local::first_host;
 use crate::protocol::{Error, IpConfig, Outcome, Result, Route};
 
 /// Gives each address a gateway and, if asked, each family a default route by way of its first.

@@ -1,20 +1,16 @@
 //! flannel: hands the call to a delegate, with a configuration made from the daemon's `subnet.env`.
 
-mod config;
 mod saved;
-mod subnet;
-#[cfg(test)]
-mod tests;
 
 use std::collections::BTreeMap;
 
+use cni_shim_cni::flannel::{Config, data_dir};
 use serde_json::{Value, json};
 
 use crate::protocol::{
     Attachment, Call, Code, Delegate, Error, Outcome, Plugin, Result, ValidAttachments, Verb,
     finish_all, json,
 };
-use config::Config;
 use saved::{Content, Saved};
 
 pub struct Flannel;
@@ -27,7 +23,7 @@ impl Plugin for Flannel {
     fn add(&self, call: &Call, attachment: &Attachment) -> Result<Outcome> {
         let delegated = derive(call)?;
         let delegate = delegate_of(&delegated)?;
-        let saved = Saved::new(&config::data_dir(call)?, &attachment.container_id);
+        let saved = Saved::new(&data_dir(call)?, &attachment.container_id);
         if let Content::Config(_) = saved.read()? {
             // The container is attached already, and stays so if this fails.
             let outcome = delegate.add(attachment, &delegated)?;
@@ -50,7 +46,7 @@ impl Plugin for Flannel {
     }
 
     fn del(&self, call: &Call, attachment: &Attachment) -> Result<()> {
-        let saved = Saved::new(&config::data_dir(call)?, &attachment.container_id);
+        let saved = Saved::new(&data_dir(call)?, &attachment.container_id);
         let delegated = match saved.read()? {
             Content::Missing => return Ok(()),
             Content::Damaged => derive(call)?,
@@ -71,9 +67,9 @@ impl Plugin for Flannel {
             round.1.extend(file);
         };
         if let Ok(env) = config.subnet_env() {
-            plan(config.for_delegate(call, &env)?, None);
+            plan(config.for_delegate(&call.network, Some(&env))?, None);
         }
-        for (container_id, saved) in Saved::all(&config::data_dir(call)?)? {
+        for (container_id, saved) in Saved::all(&data_dir(call)?)? {
             if !valid.contains_container(&container_id)
                 && let Content::Config(delegated) = saved.read()?
                 && json::text(&delegated, "name") == Some(&call.network)
@@ -92,14 +88,14 @@ impl Plugin for Flannel {
         let config: Config = call.decode()?;
         let env =
             config.subnet_env().map_err(|error| Error { code: Code::UNAVAILABLE, ..error })?;
-        forward(Verb::Status, &config.for_delegate(call, &env)?)
+        forward(Verb::Status, &config.for_delegate(&call.network, Some(&env))?)
     }
 }
 
 /// The delegate's configuration, as an ADD would make it now.
 fn derive(call: &Call) -> Result<Value> {
     let config: Config = call.decode()?;
-    config.for_delegate(call, &config.subnet_env()?)
+    config.for_delegate(&call.network, Some(&config.subnet_env()?))
 }
 
 fn delegate_of(delegated: &Value) -> Result<Delegate> {

@@ -5,28 +5,14 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use cni_shim_cni::host_local::{self, RangeKeys, RangeSet};
+use cni_shim_cni::json::Fields;
 use serde::Deserialize;
 
-use super::range::{RangeKeys, RangeSet};
 use crate::protocol::{Call, Context, Dns, Error, Result, Route, Version, parse_cidr};
 
-const DEFAULT_DATA_DIR: &str = "/var/lib/cni/networks";
-
-/// The same object can be read as several types, so that each verb decodes only what it needs.
-#[derive(Deserialize)]
-struct Ipam<T> {
-    ipam: T,
-}
-
-/// The network's directory. That is all that DEL needs, so a mistake in a range cannot fail it.
 pub fn directory(call: &Call) -> Result<PathBuf> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Keys {
-        data_dir: Option<PathBuf>,
-    }
-    let data_dir = call.decode::<Ipam<Keys>>()?.ipam.data_dir;
-    Ok(data_dir.unwrap_or_else(|| DEFAULT_DATA_DIR.into()).join(&call.network))
+    host_local::directory(&call.config, &call.network)
 }
 
 #[derive(Default, Deserialize)]
@@ -40,7 +26,6 @@ struct Keys {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct IpamKeys {
-    ranges: Vec<Vec<RangeKeys>>,
     routes: Vec<Route>,
     resolv_conf: Option<PathBuf>,
 }
@@ -71,13 +56,8 @@ impl Config {
     /// `ip_arg` is the `IP` of `CNI_ARGS`.
     pub fn new(call: &Call, ip_arg: Option<&str>) -> Result<Self> {
         let Keys { ipam, runtime_config, args } = call.decode()?;
-        let old_form = call.decode::<Ipam<RangeKeys>>()?.ipam;
-
         let mut sets = runtime_config.ip_ranges;
-        if old_form.subnet.is_some() {
-            sets.push(vec![old_form]);
-        }
-        sets.extend(ipam.ranges);
+        sets.extend(host_local::configured_ranges(call.config.field("ipam"))?);
         let sets = RangeSet::all(&sets)?;
         if sets.is_empty() {
             return Err(Error::new("there is no range to allocate from").details("set ipam.ranges"));

@@ -1,21 +1,18 @@
 //! host-local: addresses from configured ranges, with a file on this host for each lease.
 
 mod config;
-mod range;
-mod store;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-pub use range::first_host;
+use cni_shim_cni::host_local::Store;
 
 use crate::protocol::{
     Attachment, Call, Error, IpConfig, Outcome, Plugin, Result, ValidAttachments, finish_all,
 };
 use config::Config;
-use store::Store;
 
 pub struct HostLocal;
 

@@ -2,8 +2,6 @@
 
 mod delegate;
 mod serve;
-#[cfg(test)]
-mod tests;
 
 pub use cni_shim_cni::*;
 pub use delegate::Delegate;

@@ -1,11 +1,11 @@
-//! What the seeded property tests share.
+//! What the seeded property tests share. The native plugins' tests include this file too.
 
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use crate::protocol::{Call, Version};
+use super::{Call, Version};
 
 /// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
 pub fn seeded() -> ProptestConfig {

@@ -3,15 +3,15 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, linkat, unlinkat};
 
-use crate::protocol::{Attachment, Context, Result};
+use crate::{Attachment, Context, Result};
 
 /// Where a lease is written before it gets its address as a name.
 const DRAFT: &str = "lease.draft";
@@ -60,27 +60,8 @@ impl Store {
     }
 
     /// Shows `visit` every lease.
-    pub fn scan(&self, mut visit: impl FnMut(IpAddr, Owner)) -> Result<()> {
-        let path = &self.path;
-        let mut buffer = [0; MAX_OWNER_LEN];
-        // nix's `Dir` would take a read error for the end of the listing.
-        for entry in fs::read_dir(path).cannot(format_args!("list {path:?}"))? {
-            let name = entry.cannot(format_args!("list {path:?}"))?.file_name();
-            let name = name.to_str().unwrap_or_default();
-            let Ok(ip) = name.parse::<IpAddr>() else { continue };
-            let content = match self.read(name, &mut buffer) {
-                // Someone is tidying up by hand.
-                Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
-                Err(cause) if cause.kind() == io::ErrorKind::IsADirectory => "",
-                read => read.cannot(format_args!("read the lease {ip} in {path:?}"))?,
-            };
-            let owner = match content.split_once(SEPARATOR) {
-                Some((container_id, ifname)) => Owner { container_id, ifname: Some(ifname) },
-                None => Owner { container_id: content, ifname: None },
-            };
-            visit(ip, owner);
-        }
-        Ok(())
+    pub fn scan(&self, visit: impl FnMut(IpAddr, Owner)) -> Result<()> {
+        scan(&self.directory, &self.path, visit)
     }
 
     /// Makes the lease appear with its owner already in it, so that a DEL can always free it.
@@ -91,7 +72,7 @@ impl Store {
             if owner.len() > MAX_OWNER_LEN {
                 return Err(io::Error::other("the container ID is too long"));
             }
-            self.file(DRAFT, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?
+            open_in(&self.directory, DRAFT, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?
                 .write_all(owner.as_bytes())?;
             Ok(linkat(directory, DRAFT, directory, name.as_str(), AtFlags::empty())?)
         };
@@ -107,28 +88,18 @@ impl Store {
 
     /// The address that the range set with this index gave out last, if that is known.
     pub fn last_reserved(&self, set: usize) -> Option<IpAddr> {
-        self.read(&last_reserved_name(set), &mut [0; 64]).ok()?.parse().ok()
+        read(&self.directory, &last_reserved_name(set), &mut [0; 64]).ok()?.parse().ok()
     }
 
     pub fn set_last_reserved(&self, set: usize, ip: IpAddr) -> Result<()> {
         let (name, text) = (last_reserved_name(set), ip.to_string());
         // Truncating to nothing first would make ext4 start a disk write on close.
         let overwrite = || {
-            let mut file = self.file(&name, OFlag::O_WRONLY | OFlag::O_CREAT)?;
+            let mut file = open_in(&self.directory, &name, OFlag::O_WRONLY | OFlag::O_CREAT)?;
             file.write_all(text.as_bytes())?;
             file.set_len(text.len() as u64)
         };
         overwrite().cannot(format_args!("write {name} in {:?}", self.path))
-    }
-
-    fn file(&self, name: &str, flags: OFlag) -> io::Result<File> {
-        let flags = flags | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
-        Ok(openat(&self.directory, name, flags, Mode::from_bits_truncate(0o600))?.into())
-    }
-
-    fn read<'a>(&self, name: &str, buffer: &'a mut [u8]) -> io::Result<&'a str> {
-        let length = self.file(name, OFlag::O_RDONLY)?.read(buffer)?;
-        Ok(str::from_utf8(&buffer[..length]).unwrap_or_default().trim())
     }
 
     fn remove(&self, name: &str) -> Result<()> {
@@ -137,6 +108,47 @@ impl Store {
             removed => removed.cannot(format_args!("remove {name} from {:?}", self.path)),
         }
     }
+}
+
+/// Shows `visit` every lease in `path`, and takes no lock and writes nothing. A lease that Go's
+/// host-local is writing at this moment has an empty owner.
+pub fn scan_unlocked(path: &Path, visit: impl FnMut(IpAddr, Owner)) -> Result<()> {
+    match File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+        opened => scan(&opened.cannot(format_args!("open {path:?}"))?, path, visit),
+    }
+}
+
+fn scan(directory: &File, path: &Path, mut visit: impl FnMut(IpAddr, Owner)) -> Result<()> {
+    let mut buffer = [0; MAX_OWNER_LEN];
+    // nix's `Dir` would take a read error for the end of the listing.
+    for entry in fs::read_dir(path).cannot(format_args!("list {path:?}"))? {
+        let name = entry.cannot(format_args!("list {path:?}"))?.file_name();
+        let name = name.to_str().unwrap_or_default();
+        let Ok(ip) = name.parse::<IpAddr>() else { continue };
+        let content = match read(directory, name, &mut buffer) {
+            // Someone is tidying up by hand.
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
+            Err(cause) if cause.kind() == io::ErrorKind::IsADirectory => "",
+            read => read.cannot(format_args!("read the lease {ip} in {path:?}"))?,
+        };
+        let owner = match content.split_once(SEPARATOR) {
+            Some((container_id, ifname)) => Owner { container_id, ifname: Some(ifname) },
+            None => Owner { container_id: content, ifname: None },
+        };
+        visit(ip, owner);
+    }
+    Ok(())
+}
+
+fn open_in(directory: &File, name: &str, flags: OFlag) -> io::Result<File> {
+    let flags = flags | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK;
+    Ok(openat(directory, name, flags, Mode::from_bits_truncate(0o600))?.into())
+}
+
+fn read<'a>(directory: &File, name: &str, buffer: &'a mut [u8]) -> io::Result<&'a str> {
+    let length = open_in(directory, name, OFlag::O_RDONLY)?.read(buffer)?;
+    Ok(str::from_utf8(&buffer[..length]).unwrap_or_default().trim())
 }
 
 fn last_reserved_name(set: usize) -> String {

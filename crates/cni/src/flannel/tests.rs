@@ -1,6 +1,5 @@
 use proptest::prelude::*;
 
-use super::subnet::SubnetEnv;
 use super::*;
 use crate::properties::{call, damaged, seeded};
 
@@ -45,7 +44,7 @@ proptest! {
         "runtimeConfig": {"mac": "02:00:00:00:00:01"},
     }))) {
         let call = call(config);
-        if let Ok(delegated) = call.decode::<Config>().and_then(|it| it.for_delegate(&call, &env())) {
+        if let Ok(delegated) = call.decode::<Config>().and_then(|it| it.for_delegate("net", Some(&env()))) {
             let ranges = json!([[{"subnet": "10.42.3.0/24"}], [{"subnet": "fd00::/64"}]]);
             prop_assert_eq!(&delegated["ipam"]["ranges"], &ranges);
             prop_assert_eq!(&delegated["name"], "net");

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnetwork::IpNetwork;
 use serde::Deserialize;
 
-use crate::protocol::{Error, IpConfig, Result, parse_cidr};
+use crate::{Error, IpConfig, Result, parse_cidr};
 
 /// A range as the configuration gives it.
 #[derive(Debug, Default, Deserialize)]
@@ -19,11 +19,12 @@ pub struct RangeKeys {
 }
 
 #[derive(Debug)]
-struct Range {
-    subnet: IpNetwork,
-    first: IpAddr,
-    last: IpAddr,
-    gateway: IpAddr,
+pub struct Range {
+    pub subnet: IpNetwork,
+    pub first: IpAddr,
+    pub last: IpAddr,
+    /// It may be inside the range, and is never handed out.
+    pub gateway: IpAddr,
 }
 
 impl Range {
@@ -102,6 +103,10 @@ impl RangeSet {
                 .details("give each family a list of its own"));
         }
         Ok(set)
+    }
+
+    pub fn ranges(&self) -> &[Range] {
+        &self.0
     }
 
     pub fn is_ipv4(&self) -> bool {
