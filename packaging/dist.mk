@@ -19,7 +19,7 @@ dist:
 
 dist-test: dist installed lab
 	packaging/tools.sh tests
-	LAB_DIST="$(CURDIR)/dist" PATH="$(CURDIR)/target/tools/tests/bin:$$PATH" \
+	LAB_DIST="$(CURDIR)/dist" PATH="$(CURDIR)/target/tools/tests/bin:$(CURDIR)/target/lab/promtool:$$PATH" \
 		cargo test --locked --package netns-tests --test dist
 
 emulated-test:

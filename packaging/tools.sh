@@ -25,7 +25,7 @@ linkers)
     scripts/setup-lab.sh "${packages[@]/#/package:}"
     ;;
 tests)
-    scripts/setup-lab.sh package:lintian package:man-db
+    scripts/setup-lab.sh package:lintian package:man-db promtool
     from_conda_forge tests etcd kubernetes-{client,node,server}=1.34
     ;;
 audit) from_conda_forge audit actionlint cargo-deny ;;

@@ -3,7 +3,7 @@
 #
 #   scripts/setup-lab.sh [COMPONENT...]      all when none is named; `packages` fetches none
 #
-# `qemu`, and the `qemu-system` and `linux-*` of lab/guest.sh, are fetched only when they are named.
+# `promtool`, `qemu`, and the `qemu-system` and `linux-*` of lab/guest.sh are fetched only when named.
 # `package:NAME` installs one more system package.
 # Components are unpacked from several Debian releases and never installed, so no service starts.
 # DEBIAN_MIRROR overrides the archive that they come from, and DEBIAN_ARCHIVE that of old releases.
@@ -137,6 +137,12 @@ stage_last_release() {
     mv "$work"/target/debug/{cni-shim,cni-shim-plugins} "$work/stage"
 }
 
+# Installed, this package would start Prometheus itself.
+stage_promtool() {
+    unpack bookworm prometheus 2.42
+    mv "$work/root/usr/bin/promtool" "$work/stage"
+}
+
 # Installed, this package would register itself with the machine's kernel.
 stage_qemu() {
     unpack bookworm qemu-user-static 1:7.2
@@ -206,6 +212,7 @@ fetch() {
     containerd-2) stage_containerd unstable 2.1 ;;
     cnitool) stage_cnitool ;;
     last-release) stage_last_release ;;
+    promtool) stage_promtool ;;
     qemu) stage_qemu ;;
     qemu-system) stage_qemu_system ;;
     linux-5.10) stage_linux bullseye ;;

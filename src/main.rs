@@ -10,6 +10,7 @@ mod catalog;
 mod change;
 mod cli;
 mod doctor;
+mod idle;
 mod k3s;
 mod logging;
 mod names;

@@ -1,15 +1,15 @@
 //! What a stable directory holds, as one value.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Serialize;
 
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::store::top::Kind;
-use crate::store::{Depth, Row, State, Store};
-use crate::{change, node, os, source};
+use crate::store::{self, Build, Depth, Row, State, Store};
+use crate::{change, node, os, source, verify};
 
 #[derive(Debug, Serialize)]
 pub struct Status {
@@ -41,14 +41,25 @@ pub struct Following {
 pub struct Plugin {
     pub name: PluginName,
     pub bundle: BundleId,
+    /// The version that the build itself gives, in its banner.
+    pub version: Option<String>,
     pub sha256: Digest,
     pub size: u64,
     pub cni_versions: Vec<String>,
     /// The latest version of its bundle lacks it, so it keeps its last build.
     pub carried: bool,
     pub entry: Entry,
+    /// The file that serves the name in place of the build, if its entry is overwritten.
+    pub overwritten_by: Option<Overwrite>,
     /// What is wrong with its build, as far as the size and the mode tell.
     pub damage: Option<String>,
+}
+
+/// Neither field is known while the file is being written, or if it cannot be read.
+#[derive(Debug, Serialize)]
+pub struct Overwrite {
+    pub version: Option<String>,
+    pub sha256: Option<Digest>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -145,25 +156,47 @@ impl Following {
 
 impl Plugin {
     fn read(store: &Store, name: &PluginName, row: &Row, found: Kind) -> Self {
+        let entry = match found {
+            Kind::Entry | Kind::OtherEntry => Entry::Ok,
+            Kind::DamagedEntry => Entry::Damaged,
+            Kind::Absent | Kind::DanglingLink | Kind::Directory => Entry::Missing,
+            Kind::Foreign | Kind::K3sLink => Entry::Overwritten,
+        };
         Self {
             name: name.clone(),
             bundle: row.bundle.clone(),
+            version: build_version(store, name, &row.build),
             sha256: row.build.digest.clone(),
             size: row.build.size,
             cni_versions: row.build.versions().into_iter().map(String::from).collect(),
             carried: row.carried,
-            entry: match found {
-                Kind::Entry | Kind::OtherEntry => Entry::Ok,
-                Kind::DamagedEntry => Entry::Damaged,
-                Kind::Absent | Kind::DanglingLink | Kind::Directory => Entry::Missing,
-                Kind::Foreign | Kind::K3sLink => Entry::Overwritten,
-            },
+            entry,
+            overwritten_by: (entry == Entry::Overwritten)
+                .then(|| Overwrite::read(&store.dir().join(name))),
             damage: store
                 .check_build(name, &row.build, Depth::Size)
                 .err()
                 .map(|it| format!("its build {it}")),
         }
     }
+}
+
+impl Overwrite {
+    fn read(path: &Path) -> Self {
+        let sha256 = (!os::is_being_written(path)).then(|| store::hash_file(path).ok()).flatten();
+        Self { version: sha256.as_ref().and_then(|_| banner_version(path)), sha256 }
+    }
+}
+
+/// The version that a stored build gives in its banner. One that looks damaged is not run.
+pub fn build_version(store: &Store, name: &PluginName, build: &Build) -> Option<String> {
+    store.check_build(name, build, Depth::Size).ok()?;
+    banner_version(&store.build_path(name, build))
+}
+
+fn banner_version(path: &Path) -> Option<String> {
+    let version = source::label::version_in_banner(&verify::banner(path))?;
+    Some(version.trim_start_matches('v').into())
 }
 
 impl Attachments {

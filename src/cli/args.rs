@@ -4,9 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{attachments, change, doctor, install, manual, trace, which};
+use super::{attachments, change, doctor, idle, install, manual, trace, which};
 
 /// Verified, atomic and reversible upgrades of CNI plugins
 ///
@@ -51,6 +51,10 @@ pub struct Cli {
     /// Print the version on one line
     #[arg(short = 'V')]
     pub short_version: bool,
+
+    /// The command changes the plugins, and this is no dry run.
+    #[arg(skip)]
+    pub is_change: bool,
 }
 
 #[derive(Subcommand)]
@@ -92,8 +96,10 @@ pub enum Command {
     /// Record each call, and show the calls of a pod
     #[command(subcommand)]
     Trace(trace::Command),
-    /// Do nothing until told to stop, so that a pod stays up for its probe
-    Idle,
+    /// Stay up until told to stop, as a DaemonSet's pod must
+    ///
+    /// With no option it does nothing else. No call of a plugin depends on it.
+    Idle(idle::Args),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// Generate the command reference or the manual pages
@@ -139,7 +145,12 @@ pub fn parse(args: Vec<OsString>) -> Cli {
         );
         grammar.error(ErrorKind::UnknownArgument, message).exit()
     });
-    let cli = Cli::parse_from(args);
+    let matches = Cli::command().get_matches_from(args);
+    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    cli.is_change = matches.subcommand().is_some_and(|(name, flags)| {
+        ["install", "use", "rollback", "sync", "adopt", "remove"].contains(&name)
+            && !flags.get_flag("dry_run")
+    });
     if cli.command.is_none() && !cli.version && !cli.short_version {
         super::output::say_plain(&grammar.render_help().to_string());
         std::process::exit(super::Exit::Usage as i32);

@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use super::{Context, Exit, Report};
 use crate::names::{BundleId, PluginName, Time};
-use crate::store::{Builds, Bundle};
-use crate::text;
+use crate::store::{Build, Bundle};
+use crate::{status, text};
 
 #[derive(Serialize)]
 struct List {
@@ -28,13 +28,25 @@ struct Item {
     active: BTreeSet<PluginName>,
     /// It was installed and has not yet been activated.
     waiting: bool,
-    plugins: Builds,
+    plugins: BTreeMap<PluginName, Plugin>,
+}
+
+#[derive(Serialize)]
+struct Plugin {
+    #[serde(flatten)]
+    build: Build,
+    /// The version that the build itself gives, in its banner.
+    version: Option<String>,
 }
 
 pub fn run(context: &Context) -> Result<Exit> {
     let store = context.store()?;
     let state = store.state()?;
     let table = store.active_table(&state).unwrap_or_default();
+    let plugin = |(name, build): (PluginName, Build)| {
+        let version = status::build_version(&store, &name, &build);
+        (name, Plugin { build, version })
+    };
     let item = |Bundle { id, source, installed, builds, .. }: Bundle| Item {
         name: id.name().into(),
         version: id.version().into(),
@@ -46,7 +58,7 @@ pub fn run(context: &Context) -> Result<Exit> {
             .map(|(name, _)| name.clone())
             .collect(),
         waiting: state.waiting.contains(&id),
-        plugins: builds,
+        plugins: builds.into_iter().map(plugin).collect(),
         id,
     };
     context.show(&List {
@@ -66,7 +78,7 @@ impl Report for List {
             };
             // A multicall binary counts once.
             let sizes: BTreeMap<_, _> =
-                item.plugins.values().map(|it| (&it.digest, it.size)).collect();
+                item.plugins.values().map(|it| (&it.build.digest, it.build.size)).collect();
             let size = text::size(sizes.values().fold(0, |sum, size| size.saturating_add(sum)));
             [item.id.to_string(), state, item.plugins.len().to_string(), size, item.source.clone()]
         };
@@ -74,6 +86,26 @@ impl Report for List {
             ["BUNDLE", "STATE", "PLUGINS", "SIZE", "SOURCE"],
             self.bundles.iter().map(row),
         );
-        [vec![format!("Stable directory: {}", self.dir.display())], table].concat()
+        let builds = text::columns(
+            ["BUNDLE", "VERSION", "SHA-256", "PLUGINS"],
+            self.bundles.iter().flat_map(build_rows),
+        );
+        let heading = format!("Stable directory: {}", self.dir.display());
+        [vec![heading], table, vec![String::new()], builds].concat()
     }
+}
+
+/// One row for each build of a bundle. The names of a multicall binary share theirs.
+fn build_rows(item: &Item) -> Vec<[String; 4]> {
+    let mut names = BTreeMap::<_, Vec<_>>::new();
+    for (name, Plugin { build, version }) in &item.plugins {
+        let version = version.as_deref().unwrap_or("unknown");
+        names.entry((version, build.digest.short())).or_default().push(name);
+    }
+    let mut builds = Vec::from_iter(names);
+    builds.sort_by_key(|(_, names)| names[0]);
+    let row = |((version, sha256), names): ((&str, &str), Vec<&PluginName>)| {
+        [item.id.to_string(), version.into(), sha256.into(), text::list(names)]
+    };
+    builds.into_iter().map(row).collect()
 }

@@ -5,6 +5,7 @@ mod attachments;
 mod change;
 mod doctor;
 mod history;
+mod idle;
 mod install;
 mod list;
 mod manual;
@@ -29,6 +30,7 @@ use nix::sys::stat::{Mode, umask};
 use self::args::{Cli, Command};
 use self::output::{Exit, Report};
 pub use self::output::{explain, say};
+use crate::idle::Refusals;
 use crate::store::Store;
 use crate::{node, os};
 
@@ -46,9 +48,14 @@ struct Context {
 /// Runs a command line, and returns its exit status.
 pub fn run(args: Vec<OsString>, own_path: PathBuf) -> i32 {
     tidy_process();
-    let cli = args::parse(args);
-    let json = cli.json;
+    let mut cli = args::parse(args);
+    cli.root = cli.root.or_else(|| path_from_env("CNI_SHIM_ROOT"));
+    let (json, root) = (cli.json, cli.root.as_deref().unwrap_or("/".as_ref()));
+    let refusals = cli.is_change.then(|| Refusals::open(root).ok()).flatten();
     let exit = dispatch(cli, own_path).unwrap_or_else(|error| output::fail(&error, json));
+    if let (Exit::Failed, Some(mut refusals)) = (exit, refusals) {
+        let _ = refusals.add_one();
+    }
     exit as i32
 }
 
@@ -56,7 +63,11 @@ fn dispatch(cli: Cli, own_path: PathBuf) -> Result<Exit> {
     if cli.short_version {
         return output::print(&[version::line()]).map(|()| Exit::Done);
     }
-    let root = cli.root.or_else(|| path_from_env("CNI_SHIM_ROOT"));
+    let root = cli.root;
+    if let Some(Command::Idle(args)) = cli.command {
+        let places = idle::Places { root, dir: cli.dir, conf_dir: cli.conf_dir };
+        return idle::run(args, places, own_path);
+    }
     let home = own_path.parent().filter(|_| root.is_none()).map(PathBuf::from);
     let own_path = root.map(|root| pod::enter(&root, &own_path)).unwrap_or(Ok(own_path))?;
     let dir = resolve(&cli.dir.unwrap_or_else(|| default_dir(home)))?;
@@ -79,7 +90,7 @@ fn dispatch(cli: Cli, own_path: PathBuf) -> Result<Exit> {
         Some(Command::Attachments(args)) => attachments::run(context, args),
         Some(Command::Doctor(args)) => doctor::run(context, args),
         Some(Command::Trace(command)) => trace::run(context, command),
-        Some(Command::Idle) => pod::idle(),
+        Some(Command::Idle(_)) => unreachable!("idle does not enter the node's root"),
         Some(Command::Manual(args)) => manual::run(args),
         Some(Command::Completions { shell }) => {
             output::write(manual::completions(shell).as_bytes()).map(|()| Exit::Done)

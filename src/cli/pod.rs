@@ -1,13 +1,10 @@
-//! What a DaemonSet's pod needs, in an image that has no shell: the host's root, and staying up.
+//! What a DaemonSet's pod needs, in an image that has no shell: the host's root.
 
 use std::fs::File;
 use std::os::fd::IntoRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{SigSet, Signal};
-
-use super::Exit;
 
 /// Makes `root` this process's root. Returns a path by which this program, and the native bundle
 /// beside it, can still be read there.
@@ -25,11 +22,4 @@ pub fn enter(root: &Path, own_path: &Path) -> Result<PathBuf> {
         || format!("cannot enter {}, which takes root with CAP_SYS_CHROOT", root.display()),
     )?;
     Ok(Path::new("/proc/self/fd").join(home.into_raw_fd().to_string()).join(name))
-}
-
-/// `cni-shim idle`. The first process of a container gets only the signals that it asks for.
-pub fn idle() -> Result<Exit> {
-    let endings = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
-    endings.thread_block().and_then(|()| endings.wait()).context("cannot wait for a signal")?;
-    Ok(Exit::Done)
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{Context, Exit, Report};
-use crate::status::{Attachments, Entry, Following, Foreign, Plugin, Status};
+use crate::status::{Attachments, Entry, Following, Foreign, Overwrite, Plugin, Status};
 use crate::text;
 
 pub fn run(context: &Context) -> Result<Exit> {
@@ -42,7 +42,7 @@ impl Report for Status {
         if !self.plugins.is_empty() {
             lines.push(String::new());
             lines.extend(text::columns(
-                ["PLUGIN", "BUNDLE", "BUILD", "CNI", "NOTE"],
+                ["PLUGIN", "BUNDLE", "VERSION", "SHA-256", "CNI", "NOTE"],
                 self.plugins.iter().map(plugin),
             ));
         }
@@ -85,12 +85,20 @@ fn attachments(attachments: &Attachments) -> String {
         .map_or(count.clone(), |why| format!("{count}; calls run unrecorded, since {why}"))
 }
 
-fn plugin(plugin: &Plugin) -> [String; 5] {
+fn plugin(plugin: &Plugin) -> [String; 6] {
+    let overwritten = match &plugin.overwritten_by {
+        Some(Overwrite { version, sha256: Some(sha256) }) => format!(
+            "overwritten: another file serves this name (version {}, SHA-256 {})",
+            version.as_deref().unwrap_or("unknown"),
+            sha256.short()
+        ),
+        _ => "overwritten: another file serves this name".into(),
+    };
     let entry = match plugin.entry {
         Entry::Ok => None,
         Entry::Missing => Some("its entry is missing; run `cni-shim sync`"),
         Entry::Damaged => Some("its entry is damaged; run `cni-shim sync`"),
-        Entry::Overwritten => Some("overwritten: another file serves this name"),
+        Entry::Overwritten => Some(overwritten.as_str()),
     };
     let carried =
         plugin.carried.then_some("carried: kept, though the latest version of its bundle lacks it");
@@ -102,6 +110,7 @@ fn plugin(plugin: &Plugin) -> [String; 5] {
     [
         plugin.name.to_string(),
         plugin.bundle.to_string(),
+        plugin.version.as_deref().unwrap_or("unknown").into(),
         plugin.sha256.short().into(),
         versions,
         notes.join("; "),

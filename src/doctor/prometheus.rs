@@ -1,7 +1,12 @@
-//! A diagnosis in Prometheus's text format, for node_exporter's textfile collector.
+//! A diagnosis in Prometheus's text format, for `idle --metrics` and node_exporter.
 
 use super::{Diagnosis, Id};
-use crate::status::Status;
+use crate::names::Digest;
+use crate::status::{Entry, Status};
+
+/// Stands for the bundle of a file that an installer wrote over an entry. No bundle has this name.
+const FOREIGN: &str = "(foreign)";
+const UNKNOWN: &str = "unknown";
 
 /// Without `status`, which a damaged store cannot give, the findings are all that there is.
 pub fn render(diagnosis: &Diagnosis, status: Option<&Status>) -> String {
@@ -23,14 +28,7 @@ pub fn render(diagnosis: &Diagnosis, status: Option<&Status>) -> String {
     let Some(status) = status else { return page.text };
     page.gauge("generation", "The active generation, or 0 before the first.");
     page.sample(&[], status.generation.map_or(0, |generation| generation.0));
-    page.gauge("plugin_info", "The bundle that owns each name in the active table.");
-    for plugin in &status.plugins {
-        let (name, bundle) = (plugin.name.as_str(), &plugin.bundle);
-        page.sample(
-            &[("plugin", name), ("bundle", bundle.name()), ("version", bundle.version())],
-            1,
-        );
-    }
+    describe_plugins(&mut page, status);
     if status.attachments.live.is_some() {
         page.gauge("attachments", "Live attachments, by the generation that they hold.");
         let mut counts = status.attachments.by_generation.clone();
@@ -44,20 +42,67 @@ pub fn render(diagnosis: &Diagnosis, status: Option<&Status>) -> String {
     page.text
 }
 
+/// Describes the file that a runtime would run for each name, even if the table names another.
+fn describe_plugins(page: &mut Page, status: &Status) {
+    let served = Vec::from_iter(status.plugins.iter().filter(|it| it.entry != Entry::Missing));
+    page.gauge("plugin_info", "The bundle that serves each name in the active table.");
+    for plugin in &served {
+        let (bundle, version) = match &plugin.overwritten_by {
+            Some(file) if file.sha256.as_ref() != Some(&plugin.sha256) => {
+                (FOREIGN, file.version.as_deref().unwrap_or(UNKNOWN))
+            }
+            _ => (plugin.bundle.name(), plugin.bundle.version()),
+        };
+        page.sample(
+            &[("plugin", plugin.name.as_str()), ("bundle", bundle), ("version", version)],
+            1,
+        );
+    }
+    page.gauge(
+        "build_info",
+        "The version in the banner, and the SHA-256, of what serves each name.",
+    );
+    for plugin in &served {
+        let (version, sha256) = match &plugin.overwritten_by {
+            Some(file) => (&file.version, file.sha256.as_ref()),
+            None => (&plugin.version, Some(&plugin.sha256)),
+        };
+        let labels = [
+            ("plugin", plugin.name.as_str()),
+            ("version", version.as_deref().unwrap_or(UNKNOWN)),
+            ("sha256", sha256.map_or(UNKNOWN, Digest::as_str)),
+        ];
+        page.sample(&labels, 1);
+    }
+}
+
+/// Metrics in Prometheus's text format. Each name gets the prefix `cni_shim_`.
 #[derive(Default)]
-struct Page {
+pub struct Page {
     text: String,
     /// The metric that samples are added to.
     metric: String,
 }
 
 impl Page {
-    fn gauge(&mut self, name: &str, help: &str) {
-        self.metric = format!("cni_shim_{name}");
-        self.text += &format!("# HELP {0} {help}\n# TYPE {0} gauge\n", self.metric);
+    pub fn into_text(self) -> String {
+        self.text
     }
 
-    fn sample(&mut self, labels: &[(&str, &str)], value: impl std::fmt::Display) {
+    pub fn gauge(&mut self, name: &str, help: &str) {
+        self.begin("gauge", name, help);
+    }
+
+    pub fn counter(&mut self, name: &str, help: &str) {
+        self.begin("counter", name, help);
+    }
+
+    fn begin(&mut self, kind: &str, name: &str, help: &str) {
+        self.metric = format!("cni_shim_{name}");
+        self.text += &format!("# HELP {0} {help}\n# TYPE {0} {kind}\n", self.metric);
+    }
+
+    pub fn sample(&mut self, labels: &[(&str, &str)], value: impl std::fmt::Display) {
         let escaped =
             |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         let pairs = Vec::from_iter(

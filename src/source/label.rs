@@ -128,7 +128,7 @@ fn banner_version(stage: &Stage, name: &PluginName, build: &Build) -> Option<Str
     version_in_banner(&verify::banner(&stage.runnable(name, &build.digest).ok()?))
 }
 
-fn version_in_banner(banner: &str) -> Option<String> {
+pub fn version_in_banner(banner: &str) -> Option<String> {
     // The list of cniVersions, and a CNI error, also hold things that look like versions.
     let is_about_it = |line: &&str| !line.contains("protocol") && !line.contains("cniVersion");
     let words =

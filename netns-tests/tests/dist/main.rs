@@ -6,6 +6,7 @@ use std::process::ExitCode;
 mod daemonset;
 mod deb;
 mod kubelet;
+mod metrics;
 mod pod;
 mod programs;
 mod support;
@@ -17,6 +18,7 @@ fn main() -> ExitCode {
         deb::tests(),
         systemd::tests(),
         pod::tests(),
+        metrics::tests(),
         daemonset::tests(),
     ])
 }

@@ -6,6 +6,7 @@ use cni_shim_lab::{Caller, Component, Netns, assert_nothing_left, network, sh};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const BIN_DIR: &str = "/opt/cni/bin";
+pub const PROMTOOL: Component = Component::Program("promtool");
 
 /// `dist/cni-shim-VERSION-ENDING`.
 pub fn shipped(ending: &str) -> PathBuf {
@@ -40,4 +41,12 @@ pub fn assert_attaches() {
     caller.del(&chain, &pod.attachment(), Some(&result)).unwrap();
     assert_nothing_left();
     sh("ip netns delete pod");
+}
+
+/// A portmap that only gives this version in its banner, and answers VERSION.
+pub fn portmap(version: &str) -> String {
+    let answer = r#"{"cniVersion":"1.0.0","supportedVersions":["0.4.0","1.0.0"]}"#;
+    format!(
+        "#!/bin/sh\n[ -n \"$CNI_COMMAND\" ] && echo '{answer}' || echo 'CNI portmap plugin v{version}' >&2\n"
+    )
 }

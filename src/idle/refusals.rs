@@ -1,0 +1,37 @@
+//! Counts the changes that a node refuses, for `idle --metrics`.
+//!
+//! A refused change leaves the stable directory as it was, and a full disk is one reason to refuse.
+//! So the count is under `/run`: a file with one byte for each refusal. `idle --metrics` makes the
+//! file, and where it has not run since the node started, nothing is counted.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+const DIR: &str = "run/cni-shim";
+
+/// The count of the node whose root is `root`.
+pub struct Refusals(File);
+
+impl Refusals {
+    pub fn create(root: &Path) -> io::Result<Self> {
+        fs::create_dir_all(root.join(DIR))?;
+        File::options().append(true).create(true).open(Self::path(root)).map(Self)
+    }
+
+    pub fn open(root: &Path) -> io::Result<Self> {
+        File::options().append(true).open(Self::path(root)).map(Self)
+    }
+
+    pub fn path(root: &Path) -> PathBuf {
+        root.join(DIR).join("refusals")
+    }
+
+    pub fn add_one(&mut self) -> io::Result<()> {
+        self.0.write_all(b".")
+    }
+
+    pub fn count(&self) -> io::Result<u64> {
+        Ok(self.0.metadata()?.len())
+    }
+}
