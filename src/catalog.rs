@@ -19,6 +19,14 @@ pub struct Plugin {
     pub delegates: Delegates,
     pub ranges: Option<Ranges>,
     pub node: Vec<Requirement>,
+    pub link: Option<LinkKind>,
+    /// The links that its daemon makes, each with the bytes that it adds to a packet.
+    pub tunnels: BTreeMap<String, u32>,
+    pub socket: Option<Socket>,
+    /// The key that names its kubeconfig. A dot separates the keys of nested objects.
+    pub kubeconfig: Option<String>,
+    /// The names of the sample networks that runtimes ship, and that run this plugin.
+    pub samples: Vec<String>,
 }
 
 /// How a plugin's configuration names the plugins that it runs.
@@ -52,8 +60,38 @@ pub enum Requirement {
     SharedMounts,
 }
 
+/// How a plugin connects a pod to the node.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "kebab-case")]
+pub enum LinkKind {
+    /// A port of a bridge, which can be the pods' gateway.
+    Bridge,
+    /// A veth pair whose end on the node is the pod's gateway.
+    PointToPoint,
+    /// A child of one of the node's links. The node does not route its traffic.
+    Macvlan,
+}
+
+/// Where a plugin calls its daemon.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Socket {
+    pub path: String,
+    /// The key of the configuration that replaces `path`.
+    pub key: Option<String>,
+    /// The variable of the runtime's environment that replaces `path`.
+    pub variable: Option<String>,
+    /// The socket's name, if the path is that of its directory.
+    pub file: Option<String>,
+}
+
 pub fn get(name: &str) -> Option<&'static Plugin> {
     CATALOG.get(name)
+}
+
+/// Whether a provider's daemon makes the link of this name, to reach the pods of other nodes.
+pub fn is_tunnel(link: &str) -> bool {
+    CATALOG.values().any(|plugin| plugin.tunnels.contains_key(link))
 }
 
 #[cfg(test)]

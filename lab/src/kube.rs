@@ -26,12 +26,14 @@ impl Kube {
     pub const NEEDS: [Component; 4] = [ETCD, APISERVER, KUBECTL, Component::Program("openssl")];
     /// An administrator's. It names no other file, so it can be copied anywhere.
     pub const KUBECONFIG: &str = "/run/node/kube/kubeconfig";
+    /// The RSA key that signs the tokens of service accounts, whose issuer is `lab`.
+    pub const ACCOUNTS_KEY: &str = "/run/node/kube/accounts.key";
 
     pub fn start() -> Self {
         node::assert_inside();
         files::write(Self::KUBECONFIG, kubeconfig().to_string());
         files::write(format!("{DIR}/tokens"), format!("{TOKEN},admin,admin,system:masters\n"));
-        sh(format!("openssl ecparam -name prime256v1 -genkey -noout -out {DIR}/accounts.key"));
+        sh(format!("openssl genrsa -out {}", Self::ACCOUNTS_KEY));
 
         let etcd = Daemon::start(Command::new(ETCD.path()).current_dir(DIR).args([
             &format!("--listen-client-urls={ETCD_URL}"),

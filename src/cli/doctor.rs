@@ -47,6 +47,7 @@ impl Report for Diagnosis {
         if !self.given.is_empty() {
             lines.push(format!("Also checked:     {}", text::count(self.given.len(), "network")));
         }
+        lines.extend(self.unchecked.iter().map(|gap| format!("Not checked:      {gap}")));
         for finding in &self.findings {
             lines.extend([
                 String::new(),

@@ -69,7 +69,7 @@ pub fn check(node: &Node) -> Vec<Finding> {
     findings
 }
 
-fn read_pools(need: &Need, ranges: Ranges) -> Result<Vec<Pool>> {
+pub fn read_pools(need: &Need, ranges: Ranges) -> Result<Vec<Pool>> {
     let ipam = need.config.field("ipam");
     let has_any = |keys: &[&str]| keys.iter().any(|key| !ipam.field(key).is_null());
     match ranges {

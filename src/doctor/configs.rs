@@ -1,7 +1,7 @@
 //! Can the runtime load the network configurations, and do plugins find their own files?
 
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Finding, Id, Node, Place};
 use crate::catalog::{self, Delegates, Ranges};
 use crate::netconf::flannel::{self, SubnetEnv};
-use crate::netconf::{ConfFile, Fields, json};
+use crate::netconf::{ConfFile, Fields, Need, json};
 use crate::node::input;
 
 pub fn check(node: &Node) -> Vec<Finding> {
@@ -72,16 +72,19 @@ fn is_denied(error: &anyhow::Error) -> bool {
 }
 
 pub fn plugin_files(node: &Node) -> Vec<Finding> {
-    let findings = node.needs_in_use().filter(|_| node.is_real()).filter_map(|(place, need)| {
-        match catalog::get(&need.plugin)? {
-            known if known.delegates == Delegates::Flannel => subnet_file(&need.config),
-            known if known.ranges == Some(Ranges::Whereabouts) => {
-                whereabouts(node, place, &need.config)
-            }
-            _ => None,
+    let needs = node.needs_in_use().filter(|_| node.is_real());
+    needs.filter_map(|(place, need)| own_files(node, place, need)).collect()
+}
+
+/// Whether a plugin lacks a file that its daemon or its installer writes.
+pub fn own_files(node: &Node, place: Place, need: &Need) -> Option<Finding> {
+    match catalog::get(&need.plugin)? {
+        known if known.delegates == Delegates::Flannel => subnet_file(&need.config),
+        known if known.ranges == Some(Ranges::Whereabouts) => {
+            whereabouts(node, place, &need.config)
         }
-    });
-    findings.collect()
+        _ => None,
+    }
 }
 
 fn subnet_file(config: &Value) -> Option<Finding> {
@@ -93,7 +96,7 @@ fn subnet_file(config: &Value) -> Option<Finding> {
 }
 
 fn whereabouts(node: &Node, place: Place, config: &Value) -> Option<Finding> {
-    let error = whereabouts_files(config.field("ipam")).err()?;
+    let error = whereabouts_kubeconfig(config.field("ipam")).err()?;
     let conf_dir = node.conf_dir.as_deref().unwrap_or(Path::new("/etc/cni/net.d"));
     let remedy = format!(
         "check that whereabouts' pod has written {0}, and in \"ipam\" set \
@@ -121,7 +124,7 @@ pub fn whereabouts_defaults(ipam: &Value) -> Result<Value> {
     read().with_context(|| format!("whereabouts cannot use {}", file.display()))
 }
 
-fn whereabouts_files(ipam: &Value) -> Result<()> {
+pub fn whereabouts_kubeconfig(ipam: &Value) -> Result<PathBuf> {
     let defaults = whereabouts_defaults(ipam)?;
     let kubeconfig =
         [ipam, &defaults].into_iter().find_map(|from| from.field("kubernetes").text("kubeconfig"));
@@ -130,7 +133,7 @@ fn whereabouts_files(ipam: &Value) -> Result<()> {
         may_exist(Path::new(kubeconfig)),
         "whereabouts' kubeconfig {kubeconfig} does not exist"
     );
-    Ok(())
+    Ok(kubeconfig.into())
 }
 
 fn may_exist(file: &Path) -> bool {

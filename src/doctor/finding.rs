@@ -61,6 +61,16 @@ ids! {
     FlexvolumeReadOnly = "flexvolume-read-only",
     CgroupDriverMismatch = "cgroup-driver-mismatch",
     MountNotShared = "mount-not-shared",
+    ConfigSample = "config-sample",
+    DaemonAbsent = "daemon-absent",
+    KubeconfigMissing = "kubeconfig-missing",
+    TokenExpired = "token-expired",
+    ForwardingOff = "forwarding-off",
+    FirewallRejects = "firewall-rejects",
+    BridgeNetfilterOff = "bridge-netfilter-off",
+    BridgeAddressStale = "bridge-address-stale",
+    RangeOverlapsLan = "range-overlaps-lan",
+    MtuTooLarge = "mtu-too-large",
 }
 
 impl Serialize for Id {

@@ -8,12 +8,17 @@ mod addresses;
 mod configs;
 mod entries;
 mod finding;
+mod forwarding;
 mod given;
 mod host;
 mod hostports;
+mod kubeconfig;
+mod links;
+mod network;
 mod plugins;
 mod pools;
 pub mod prometheus;
+mod providers;
 mod runtime;
 mod store;
 
@@ -24,6 +29,7 @@ use serde::Serialize;
 
 use self::finding::{Finding, Id, Place, Severity};
 use self::given::Given;
+use self::network::Host;
 use self::store::Contents;
 use crate::change;
 use crate::names::PluginName;
@@ -47,6 +53,9 @@ const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
     hostports::check,
     given::check,
     host::check,
+    providers::check,
+    links::check,
+    forwarding::check,
 ];
 
 #[derive(Serialize)]
@@ -58,6 +67,9 @@ pub struct Diagnosis {
     pub configs: Vec<String>,
     /// The networks that were found in the files on the command line.
     pub given: Vec<Place>,
+    /// What doctor could not look at, each with the reason.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unchecked: Vec<String>,
     pub errors: usize,
     pub warnings: usize,
     pub findings: Vec<Finding>,
@@ -80,6 +92,7 @@ pub fn diagnose(store: &Store, conf_dir: Option<&PathBuf>, files: &[PathBuf]) ->
     let shown = |path: &Path| path.display().to_string();
     Diagnosis {
         dir: shown(store.dir()),
+        unchecked: node.unchecked(),
         runtime: node.runtime.map(|runtime| runtime.name),
         conf_dir: node.conf_dir.as_deref().map(shown),
         configs: node
@@ -109,6 +122,7 @@ struct Node {
     conf_dir: Option<PathBuf>,
     files: Vec<ConfFile>,
     given: Vec<Given>,
+    host: Result<Host>,
 }
 
 impl Node {
@@ -126,6 +140,7 @@ impl Node {
             conf_dir,
             files: files.unwrap_or_default(),
             given: Vec::new(),
+            host: Host::read(),
         }
     }
 
@@ -134,6 +149,18 @@ impl Node {
         findings.sort();
         findings.dedup();
         findings
+    }
+
+    fn unchecked(&self) -> Vec<String> {
+        let has_networks = self.needs_in_use().next().is_some();
+        let gap = match &self.host {
+            Err(error) => Some(format!("the node's links, sysctls and firewall: {error:#}")),
+            Ok(host) if host.ruleset.is_err() => {
+                Some("the firewall's rules: reading them takes CAP_NET_ADMIN".into())
+            }
+            Ok(_) => None,
+        };
+        Vec::from_iter(gap.filter(|_| has_networks && self.is_real()))
     }
 
     /// The stable directory.

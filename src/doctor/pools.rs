@@ -22,6 +22,8 @@ pub struct Pool {
     /// The subnets, for messages.
     pub label: String,
     pub spans: Vec<Span>,
+    /// The gateway of each of host-local's subnets, with that subnet's prefix.
+    pub gateways: Vec<IpNetwork>,
     /// Ends of the range that the plugin passes over without a word.
     pub ignored: Vec<IpAddr>,
 }
@@ -138,7 +140,9 @@ pub fn host_local(ipam: &Value, pod_cidrs: &[IpNetwork]) -> Result<Vec<Pool>> {
     let pool = |set: &RangeSet| {
         let subnets = Vec::from_iter(set.ranges().iter().map(|range| range.subnet));
         let spans = set.ranges().iter().flat_map(usable).collect();
-        Pool { label: super::finding::some_of(&subnets), spans, ignored: Vec::new() }
+        let gateway = |range: &Range| IpNetwork::new(range.gateway, range.subnet.prefix()).ok();
+        let gateways = set.ranges().iter().filter_map(gateway).collect();
+        Pool { label: super::finding::some_of(&subnets), spans, gateways, ignored: Vec::new() }
     };
     Ok(RangeSet::all(&sets)?.iter().map(pool).collect())
 }
@@ -182,7 +186,7 @@ fn whereabouts_range(range: &Value) -> Result<Pool> {
     });
     let spans = span.without(&holes.collect::<Result<Vec<_>>>()?);
     ensure!(!spans.is_empty(), "\"exclude\" leaves no address of {text}");
-    Ok(Pool { label: text.into(), spans, ignored })
+    Ok(Pool { label: text.into(), spans, gateways: Vec::new(), ignored })
 }
 
 #[cfg(test)]

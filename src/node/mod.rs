@@ -135,6 +135,14 @@ pub fn same_file(a: &Path, b: &Path) -> bool {
     a == b || identity(a).is_some_and(|a| Some(a) == identity(b))
 }
 
+/// A variable in the environment of the running runtime, which its plugins inherit.
+pub fn runtime_variable(name: &str) -> Option<String> {
+    let daemons = process::daemons();
+    let runtimes = daemons.iter().filter(|daemon| ["containerd", "crio"].contains(&&*daemon.name));
+    let mut pairs = runtimes.flat_map(Process::environment);
+    pairs.find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
+}
+
 /// The data dir of this node's k3s, if it exists.
 pub fn k3s_data_dir() -> Option<PathBuf> {
     Settings::read("k3s", Path::new("/"), &process::daemons()).data_dir()

@@ -7,8 +7,8 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 
 use crate::nftables::Family;
 
-/// The table `name` in the kernel's own form, in which comments are plain text. It is `None` if
-/// the table is not loaded, or cannot be read, as without CAP_NET_RAW.
+/// The rules of the table `name` in the kernel's own form, where comments are plain text. It is
+/// `None` if the table is not loaded, or cannot be read, as without CAP_NET_RAW.
 pub fn legacy_table(family: Family, name: &str) -> Option<Vec<u8>> {
     const GET_INFO: libc::c_int = 64;
     const GET_ENTRIES: libc::c_int = 65;
@@ -36,5 +36,6 @@ pub fn legacy_table(family: Family, name: &str) -> Option<Vec<u8>> {
         (status == 0).then_some(buffer)
     };
     let size = *ask(GET_INFO, INFO_LEN, [0; 4])?.last_chunk()?;
-    ask(GET_ENTRIES, ENTRIES_OFFSET + u32::from_ne_bytes(size) as usize, size)
+    let mut reply = ask(GET_ENTRIES, ENTRIES_OFFSET + u32::from_ne_bytes(size) as usize, size)?;
+    Some(reply.split_off(ENTRIES_OFFSET))
 }

@@ -71,7 +71,7 @@ fn plugins() -> Vec<Fault> {
         )
         .says("fake@2"),
         warning("plugin-missing", "unused", r#"put $NET/99.conf '{"name": "n", "type": "ptp"}'"#),
-        harmless("foreign_plugin", r#"plugin $BIN/cilium-cni; network '"type": "cilium-cni"'"#),
+        harmless("foreign_plugin", r#"plugin $BIN/kube-ovn; network '"type": "kube-ovn"'"#),
         harmless(
             "antrea",
             r#"plugin $BIN/antrea; network '"type": "antrea", "ipam": {"type": "host-local"}'

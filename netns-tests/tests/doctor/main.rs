@@ -7,11 +7,16 @@ use cni_shim_lab::Test;
 
 mod configs;
 mod fault;
+mod firewall;
+mod forwarding;
 mod given;
 mod healthy;
 mod host;
 mod hostports;
+mod links;
+mod outage;
 mod output;
+mod providers;
 mod real;
 mod runtime;
 mod store;
@@ -22,6 +27,7 @@ fn main() -> ExitCode {
     cni_shim_lab::run([
         complete,
         planted,
+        outages().map(|outage| outage.test).collect(),
         healthy::tests(),
         real::tests(),
         hostports::tests(),
@@ -37,9 +43,14 @@ fn faults() -> impl Iterator<Item = fault::Fault> {
         given::faults(),
         host::faults(),
         hostports::faults(),
+        providers::faults(),
     ]
     .into_iter()
     .flatten()
+}
+
+fn outages() -> impl Iterator<Item = outage::Outage> {
+    [forwarding::all(), firewall::all(), links::all(), providers::all()].into_iter().flatten()
 }
 
 /// A unit test of doctor holds the manual to the code.
@@ -47,5 +58,6 @@ fn every_finding_in_the_manual_is_planted() {
     let page = include_str!("../../../docs/findings.md");
     let (_, table) = page.split_once("\n## Findings\n").unwrap();
     let listed = table.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next());
-    assert_eq!(BTreeSet::from_iter(listed), faults().filter_map(|fault| fault.id()).collect());
+    let planted = faults().filter_map(|fault| fault.id()).chain(outages().map(|outage| outage.id));
+    assert_eq!(BTreeSet::from_iter(listed), planted.collect());
 }

@@ -1,0 +1,138 @@
+//! Does the node pass on the traffic of the pods for which it is the gateway?
+//!
+//! Plugins and providers set much of this up as pods start, so a network is judged only while it
+//! has pods.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use cni_shim_kernel::firewall::{self, Connection};
+use cni_shim_kernel::nftables::{Family, Ruleset, TableFamily};
+use cni_shim_kernel::rtnl::Link;
+use cni_shim_kernel::{iptables, sysctl};
+use ipnetwork::IpNetwork;
+use memchr::memmem;
+
+use super::network::{Host, Routed, subnet_of};
+use super::{Finding, Id, Node, Place};
+use crate::node::input;
+
+pub fn check(node: &Node) -> Vec<Finding> {
+    let Ok(host) = &node.host else { return Vec::new() };
+    let mut findings = Vec::new();
+    for network in Routed::all(node) {
+        for &gateway in &network.gateways {
+            let Some(link) = network.link_with_pods(host, gateway) else { continue };
+            let pods = subnet_of(gateway);
+            findings.extend(forwarding_off(host, link, pods));
+            if let Ok(ruleset) = &host.ruleset {
+                findings.extend(bridge_netfilter_off(host, ruleset, link, pods));
+                findings.extend(firewall(host, ruleset, link, pods, &network.place));
+            }
+        }
+    }
+    findings
+}
+
+fn forwarding_off(host: &Host, link: &Link, pods: IpNetwork) -> Option<Finding> {
+    // The link on which a packet arrives decides, and the answers arrive on the uplink.
+    let mut links = [Some(link), host.uplink()].into_iter().flatten().map(|link| &link.name);
+    let key = if pods.is_ipv4() {
+        let key = links.find_map(|name| off(format!("ipv4/conf/{name}/forwarding")))?;
+        off("ipv4/ip_forward".into()).unwrap_or(key)
+    } else {
+        links.find(|name| !is_on(&format!("ipv6/conf/{name}/force_forwarding")))?;
+        off("ipv6/conf/all/forwarding".into())?
+    };
+    let cause =
+        format!("forwarding is off, so the pods in {pods} can reach nothing beyond this node");
+    Some(sysctl_finding(Id::ForwardingOff, &key, cause, "").error())
+}
+
+/// A Service's pod answers its client directly over the bridge. Only if netfilter sees that answer
+/// does it get the Service's address back.
+fn bridge_netfilter_off(
+    host: &Host,
+    ruleset: &Ruleset,
+    bridge: &Link,
+    pods: IpNetwork,
+) -> Option<Finding> {
+    host.ports(bridge).nth(1)?;
+    let tables = if pods.is_ipv4() { "iptables" } else { "ip6tables" };
+    let key = format!("bridge/bridge-nf-call-{tables}");
+    let first = match sysctl::get(&key) {
+        Ok(value) if value == "0" => "",
+        Err(error) if error.kind() == ErrorKind::NotFound => "load the module br_netfilter, ",
+        _ => return None,
+    };
+    let own_setting = format!("/sys/class/net/{}/bridge/nf_call_{tables}", bridge.name);
+    if input::read(Path::new(&own_setting)).is_ok_and(|value| value.trim() == "1")
+        || !has_kube_proxy(ruleset, Family::of(pods.ip()))
+    {
+        return None;
+    }
+    let cause = format!(
+        "traffic within {} bypasses kube-proxy's rules, so a pod cannot reach a Service, such as \
+         DNS, whose pod is on this node",
+        bridge.name
+    );
+    Some(sysctl_finding(Id::BridgeNetfilterOff, &key, cause, first))
+}
+
+/// kube-proxy makes the first chain in its iptables and IPVS modes, and the second in nftables mode.
+fn has_kube_proxy(ruleset: &Ruleset, family: Family) -> bool {
+    let tables = if family == Family::V4 { TableFamily::Ip } else { TableFamily::Ip6 };
+    let has = |table, chain| ruleset.rules(tables, table, chain).is_ok_and(|it| !it.is_empty());
+    let legacy = || iptables::legacy_table(family, "nat").unwrap_or_default();
+    has("nat", "KUBE-SERVICES")
+        || has("kube-proxy", "services")
+        || memmem::find(&legacy(), b"KUBE-SERVICES\0").is_some()
+}
+
+fn firewall(
+    host: &Host,
+    ruleset: &Ruleset,
+    from: &Link,
+    pods: IpNetwork,
+    place: &Place,
+) -> Option<Finding> {
+    let IpNetwork::V4(source) = pods else { return None };
+    let uplink = host.uplink()?;
+    let rejecter = |to| firewall::rejecting_chain(ruleset, &Connection { source, from, to });
+    let chain = rejecter(Some(uplink))?;
+    let everything = rejecter(None);
+    let cause = match &everything {
+        Some(chain) => {
+            format!("{chain} rejects every TCP connection that a pod opens through this node")
+        }
+        None => {
+            format!("{chain} rejects the TCP connections that pods open through {}", uplink.name)
+        }
+    };
+    let remedy = format!(
+        "allow forwarding from {pods} and to it, ahead of any rule that rejects; under firewalld, \
+         run `firewall-cmd --permanent --zone=trusted --add-source={pods}` and reload it"
+    );
+    Some(
+        Finding::new(Id::FirewallRejects, place.clone(), cause, remedy)
+            .error_if(everything.is_some()),
+    )
+}
+
+fn is_on(key: &str) -> bool {
+    sysctl::get(key).is_ok_and(|value| value != "0")
+}
+
+/// `key`, if that sysctl is known to be off.
+fn off(key: String) -> Option<String> {
+    sysctl::get(&key).is_ok_and(|value| value == "0").then_some(key)
+}
+
+/// `first` is what must be done before the sysctl can be set.
+fn sysctl_finding(id: Id, key: &str, cause: String, first: &str) -> Finding {
+    let remedy = format!(
+        "{first}run `sysctl -w net/{key}=1`, and set it so in /etc/sysctl.d, where no later file \
+         may turn it off"
+    );
+    Finding::new(id, &PathBuf::from(format!("/proc/sys/net/{key}")), cause, remedy)
+}

@@ -1,0 +1,145 @@
+//! The node's links and addresses, and the networks for whose pods the node is the gateway.
+
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Result, ensure};
+use cni_shim_kernel::nftables::Ruleset;
+use cni_shim_kernel::rtnl::{Address, Link, NextHop, Rtnl};
+use ipnetwork::IpNetwork;
+
+use super::{Node, Place, addresses};
+use crate::catalog::{self, LinkKind, Ranges};
+use crate::netconf::{Fields, Need};
+
+/// Addresses that are reserved for documentation, so that only a default route leads to them.
+/// They are looked up in the routing tables. Nothing is sent.
+const FAR_AWAY: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1)),
+    IpAddr::V6(Ipv6Addr::new(0x3fff, 0, 0, 0, 0, 0, 0, 1)),
+];
+
+pub struct Host {
+    links: Vec<Link>,
+    addresses: Vec<Address>,
+    /// IPv4's first.
+    default_routes: Vec<NextHop>,
+    /// Reading the firewall's rules takes CAP_NET_ADMIN.
+    pub ruleset: cni_shim_kernel::Result<Ruleset>,
+}
+
+impl Host {
+    pub fn read() -> Result<Self> {
+        // Each namespace has its own files in /proc/net. Unlike /proc/1/ns, anyone may look there.
+        let namespace = |pid| fs::metadata(format!("/proc/{pid}/net/dev")).map(|file| file.ino());
+        ensure!(namespace("1")? == namespace("self")?, "doctor is in another network namespace");
+        let rtnl = Rtnl::open()?;
+        let routes = FAR_AWAY.into_iter().filter_map(|ip| rtnl.route_to(ip).ok().flatten());
+        Ok(Self {
+            default_routes: routes.collect(),
+            links: rtnl.links()?,
+            addresses: rtnl.all_addresses()?,
+            ruleset: Ruleset::open(),
+        })
+    }
+
+    pub fn link(&self, name: &str) -> Option<&Link> {
+        self.links.iter().find(|link| link.name == name)
+    }
+
+    pub fn addresses(&self, link: &Link) -> impl Iterator<Item = IpNetwork> {
+        let own = self.addresses.iter().filter(|address| address.link == link.index);
+        own.map(|address| address.cidr)
+    }
+
+    pub fn ports(&self, bridge: &Link) -> impl Iterator<Item = &Link> {
+        self.links.iter().filter(|link| link.master == Some(bridge.index))
+    }
+
+    pub fn routers(&self) -> impl Iterator<Item = IpAddr> {
+        self.default_routes.iter().filter_map(|route| route.router)
+    }
+
+    /// The link of the default route.
+    pub fn default_link(&self) -> Option<&Link> {
+        let route = self.default_routes.first()?;
+        self.links.iter().find(|link| link.index == route.link)
+    }
+
+    /// The links to other machines, each with the node's address there. This leaves out a
+    /// provider's tunnels, and bridges that join only containers, such as `docker0`.
+    pub fn lans(&self) -> impl Iterator<Item = (&Link, IpNetwork)> {
+        let joins_only_containers =
+            |link: &Link| link.kind == "bridge" && self.ports(link).all(|port| port.kind == "veth");
+        let links = self.links.iter().filter(move |link| {
+            link.has_carrier() && !catalog::is_tunnel(&link.name) && !joins_only_containers(link)
+        });
+        let addresses = links.flat_map(|link| self.addresses(link).map(move |cidr| (link, cidr)));
+        addresses.filter(|(_, cidr)| match cidr {
+            IpNetwork::V4(cidr) => cidr.prefix() < 32 && !cidr.ip().is_loopback(),
+            IpNetwork::V6(cidr) => cidr.prefix() < 128 && !cidr.ip().is_unicast_link_local(),
+        })
+    }
+
+    /// The link by which the pods' traffic leaves the node.
+    pub fn uplink(&self) -> Option<&Link> {
+        self.default_link()
+            .or_else(|| self.lans().map(|(link, _)| link).max_by_key(|link| link.mtu))
+    }
+}
+
+/// A network for whose pods the node is the gateway.
+pub struct Routed<'a> {
+    pub place: Place,
+    pub need: &'a Need,
+    /// The name of its bridge. A point-to-point network has none.
+    pub bridge: Option<&'a str>,
+    /// The node's address in each of the pods' subnets, as far as the configuration gives them.
+    pub gateways: Vec<IpNetwork>,
+}
+
+impl<'a> Routed<'a> {
+    pub fn all(node: &'a Node) -> impl Iterator<Item = Self> {
+        node.needs_in_use().filter_map(|(place, need)| Self::of(place, need))
+    }
+
+    fn of(place: Place, need: &'a Need) -> Option<Self> {
+        let config = &need.config;
+        let is_gateway =
+            ["isGateway", "isDefaultGateway"].iter().any(|key| config.field(key) == true);
+        // On a VLAN the gateway is another link than the bridge.
+        let has_vlan = config.field("vlan").as_u64().is_some_and(|vlan| vlan != 0);
+        let bridge = match catalog::get(&need.plugin)?.link? {
+            LinkKind::Bridge if is_gateway && !has_vlan => {
+                Some(config.text("bridge").unwrap_or("cni0"))
+            }
+            LinkKind::PointToPoint => None,
+            _ => return None,
+        };
+        let ranges = config.field("ipam").text("type").and_then(|ipam| catalog::get(ipam)?.ranges);
+        let pools = ranges
+            .filter(|ranges| *ranges == Ranges::HostLocal)
+            .and_then(|ranges| addresses::read_pools(need, ranges).ok());
+        let gateways = pools.into_iter().flatten().flat_map(|pool| pool.gateways).collect();
+        Some(Self { place, need, bridge, gateways })
+    }
+
+    /// The link on which pods reach `gateway`, if it has any pods now.
+    pub fn link_with_pods<'h>(&self, host: &'h Host, gateway: IpNetwork) -> Option<&'h Link> {
+        let has = |link, cidr| host.addresses(link).any(|address| address == cidr);
+        match self.bridge {
+            Some(name) => host
+                .link(name)
+                .filter(|bridge| has(bridge, gateway) && host.ports(bridge).next().is_some()),
+            None => {
+                host.links.iter().find(|link| link.kind == "veth" && has(link, gateway.ip().into()))
+            }
+        }
+    }
+}
+
+/// `10.42.0.0/24`, for `10.42.0.1/24`.
+pub fn subnet_of(address: IpNetwork) -> IpNetwork {
+    IpNetwork::new(address.network(), address.prefix()).unwrap_or(address)
+}
