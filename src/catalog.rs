@@ -27,6 +27,29 @@ pub struct Plugin {
     pub kubeconfig: Option<String>,
     /// The names of the sample networks that runtimes ship, and that run this plugin.
     pub samples: Vec<String>,
+    /// What it does in a trial. A plugin that has no role is never run there.
+    pub trial: Option<Role>,
+    /// The value of `backend` with which it talks to a daemon after all.
+    pub daemon_backend: Option<String>,
+    /// Keys that refer to the node's own firewall rules, which a trial's node does not have.
+    pub firewall_keys: Vec<String>,
+}
+
+/// What a plugin that needs nothing but the kernel does for a pod.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    /// It connects the pod to a bridge, which can be its gateway.
+    Bridge,
+    /// It connects the pod to the node, which routes for it.
+    Routed,
+    /// It puts the pod on the LAN, through the link that `master` names.
+    Uplink,
+    Loopback,
+    /// It moves or replaces the pod's routes.
+    Reroutes,
+    /// It gives addresses, or adjusts a pod that another plugin has connected.
+    Other,
 }
 
 /// How a plugin's configuration names the plugins that it runs.

@@ -25,6 +25,7 @@ mod status;
 mod store;
 mod text;
 mod trace;
+mod trial;
 mod verify;
 
 use std::ffi::{OsStr, OsString, c_char, c_int};
@@ -52,6 +53,7 @@ extern "C" fn start(_argc: c_int, argv: *const *const c_char, envp: *const *cons
         [_, flag, entry, ..] if flag.as_bytes() == SERVE_FLAG.to_bytes() => {
             serve::serve(Path::new(entry), &process.skip_args(3))
         }
+        [_, flag, _] if flag == trial::IPAM_FLAG => trial::serve_ipam(),
         [_] if Call::from_env(process.env()).verb() != Verb::None => {
             serve::meta::serve(&own_path(), &process)
         }

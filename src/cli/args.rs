@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{attachments, change, doctor, idle, install, manual, trace, which};
+use super::{attachments, change, doctor, idle, install, manual, test, trace, which};
 
 /// Verified, atomic and reversible upgrades of CNI plugins
 ///
@@ -88,6 +88,11 @@ pub enum Command {
     Which(which::Args),
     /// Show which pods hold which generation, or release them
     Attachments(attachments::Args),
+    /// Try the node's networks on trial pods, with the active builds or a bundle's; change nothing
+    ///
+    /// The pods run on a throwaway node in private namespaces. Prints each step with its time, and
+    /// what was not tried. Exits with 1 if a step fails.
+    Test(test::Args),
     /// Look for what stops pods, or will; change nothing
     ///
     /// Checks the store, the entries, the runtime's configuration, the network configurations and
@@ -188,7 +193,9 @@ fn commands_first(grammar: &clap::Command, args: Vec<OsString>) -> Result<Vec<Os
 
 /// Whether an operand of this command would be taken for a file, and its mistake so go unseen.
 fn is_source(front: &[OsString]) -> bool {
-    front.get(1).is_some_and(|command| ["install", "doctor"].map(OsStr::new).contains(&&**command))
+    front
+        .get(1)
+        .is_some_and(|command| ["install", "doctor", "test"].map(OsStr::new).contains(&&**command))
 }
 
 fn takes_value(command: &clap::Command, word: &str) -> bool {

@@ -12,6 +12,7 @@ mod manual;
 mod output;
 mod pod;
 mod status;
+mod test;
 mod trace;
 mod uninstall;
 mod version;
@@ -88,6 +89,7 @@ fn dispatch(cli: Cli, own_path: PathBuf) -> Result<Exit> {
         Some(Command::History) => history::run(context),
         Some(Command::Which(args)) => which::run(context, args),
         Some(Command::Attachments(args)) => attachments::run(context, args),
+        Some(Command::Test(args)) => test::run(context, args),
         Some(Command::Doctor(args)) => doctor::run(context, args),
         Some(Command::Trace(command)) => trace::run(context, command),
         Some(Command::Idle(_)) => unreachable!("idle does not enter the node's root"),
@@ -132,9 +134,7 @@ fn default_dir(home: Option<PathBuf>) -> PathBuf {
 fn resolve(path: &Path) -> Result<PathBuf> {
     let path =
         std::path::absolute(path).with_context(|| format!("cannot use the path {path:?}"))?;
-    let real = |known: &Path| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?));
-    let path: PathBuf =
-        path.ancestors().find_map(real).as_ref().unwrap_or(&path).components().collect();
+    let path = os::real_path(&path);
     ensure!(path.to_str().is_some(), "the path {path:?} is not UTF-8; rename it");
     Ok(path)
 }

@@ -1,8 +1,9 @@
 //! Network configurations, read as runtimes and plugins read them.
 
 pub mod flannel;
+pub mod given;
 pub mod json;
-mod multus;
+pub mod multus;
 mod network;
 #[cfg(test)]
 mod tests;
@@ -12,11 +13,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 pub use self::json::Fields;
 pub use self::network::Network;
-pub use self::walk::Caller;
+pub use self::walk::{Caller, plugin_of};
 use crate::node::{self, Kind, Runtime};
 
 /// The network that containerd adds to every pod.
@@ -95,11 +96,7 @@ pub fn read_dir(
     choose(&mut files, runtime);
 
     let loads = files.iter().all(|file| !file.chosen || file.network.is_ok());
-    let mut loopback = (!runtime.internal_loopback).then(|| Network {
-        name: LOOPBACK_NETWORK.into(),
-        cni_versions: vec!["0.3.1".into()],
-        plugins: vec![json!({ "type": "loopback" })],
-    });
+    let mut loopback = (!runtime.internal_loopback).then(Network::loopback);
     let mut delegated = Vec::new();
     for file in &mut files {
         let Ok(network) = &file.network else { continue };

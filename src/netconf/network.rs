@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use cni_shim_cni::{Version, is_identifier};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::json::{self, Fields};
 use crate::node::{Kind, input};
@@ -17,9 +17,21 @@ pub struct Network {
     pub cni_versions: Vec<String>,
     /// Each is an object with a `type`.
     pub plugins: Vec<Value>,
+    /// The runtime sends no CHECK.
+    pub disable_check: bool,
 }
 
 impl Network {
+    /// The network that containerd adds to every pod.
+    pub fn loopback() -> Self {
+        Self {
+            name: super::LOOPBACK_NETWORK.into(),
+            cni_versions: vec!["0.3.1".into()],
+            plugins: vec![json!({ "type": "loopback" })],
+            disable_check: false,
+        }
+    }
+
     /// Reads a file, whose extension says whether it is a list. `runtime` is who reads it.
     pub fn read(path: &Path, runtime: Option<Kind>) -> Result<Self> {
         let value = json::parse(&input::read(path)?)?;
@@ -61,6 +73,7 @@ impl Network {
             name: value.text("name").unwrap_or_default().into(),
             cni_versions: vec![value.text("cniVersion").unwrap_or(Version::V0_1_0.as_str()).into()],
             plugins: vec![value],
+            disable_check: false,
         })
     }
 
@@ -95,7 +108,12 @@ impl Network {
         let plugins = plugins.iter().zip(1..).map(|(config, position)| {
             plugin(config.clone()).with_context(|| format!("in plugin {position} of the list"))
         });
-        Ok(Self { name: name.into(), cni_versions, plugins: plugins.collect::<Result<_>>()? })
+        Ok(Self {
+            name: name.into(),
+            cni_versions,
+            plugins: plugins.collect::<Result<_>>()?,
+            disable_check: value.is_set("disableCheck"),
+        })
     }
 
     fn with_plugins(self) -> Result<Self> {

@@ -3,6 +3,8 @@ use std::fs::{self, File};
 use nix::sys::stat::Mode;
 use tempfile::TempDir;
 
+use serde_json::json;
+
 use super::*;
 use crate::node::tests::tree;
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::json::Fields;
@@ -16,6 +16,23 @@ const META_PLUGIN: &str = "cni-shim";
 /// Real calls nest four deep, and a real network runs a dozen plugins.
 const MAX_NESTING: usize = 8;
 const MAX_NEEDS: usize = 1024;
+
+/// The plugin that a configuration runs.
+pub struct Named<'a> {
+    pub plugin: &'a str,
+    pub bundle: Option<&'a str>,
+    pub is_meta: bool,
+}
+
+/// Reads `type`, and behind the meta-plugin form `plugin` and `bundle`.
+pub fn plugin_of(config: &Value) -> Result<Named<'_>> {
+    let is_meta = config.text("type") == Some(META_PLUGIN);
+    let bundle = if is_meta { config.field("bundle") } else { &Value::Null };
+    ensure!(bundle.is_null() || bundle.is_string(), "\"bundle\" must be a string");
+    let key = if is_meta { "plugin" } else { "type" };
+    let plugin = config.text(key).with_context(|| format!("a {key:?} is missing"))?;
+    Ok(Named { plugin, bundle: config.text("bundle").filter(|_| is_meta), is_meta })
+}
 
 /// What a plugin inherits from those that run it.
 #[derive(Clone)]
@@ -78,16 +95,12 @@ impl Caller {
         );
         ensure!(needs.len() < MAX_NEEDS, "it runs over {MAX_NEEDS} plugins");
         let mut caller = Self { nesting: self.nesting + 1, ..self.clone() };
-        let mut name = config.text("type").unwrap_or_default().to_owned();
-        let is_meta = name == META_PLUGIN;
+        let Named { plugin, bundle, is_meta } = plugin_of(&config)?;
+        let name = plugin.to_owned();
         if is_meta {
-            name = config.text("plugin").unwrap_or_default().into();
-            let bundle = config.field("bundle");
-            ensure!(bundle.is_null() || bundle.is_string(), "\"bundle\" must be a string");
-            caller.bundle = config.text("bundle").map(String::from);
+            caller.bundle = bundle.map(String::from);
             config["type"] = name.as_str().into();
         }
-        ensure!(!name.is_empty(), "a {:?} is missing", if is_meta { "plugin" } else { "type" });
         let mut need = caller.need(&name, &config);
         if is_meta {
             (need.elsewhere, need.hidden, need.is_meta) = (None, false, true);

@@ -22,7 +22,8 @@ use nix::unistd::Pid;
 
 /// The most bytes that a program may print to each of its two outputs.
 pub const OUTPUT_MAX: usize = 1 << 20;
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Where a program finds others, unless it is given a `PATH`.
+pub const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Program<'a> {
     pub path: &'a Path,
@@ -77,7 +78,7 @@ impl Program<'_> {
         let path = path::absolute(self.path)?;
         let args = self.args.iter().map(|arg| arg.as_bytes());
         let args = CStrings::new([path.as_os_str().as_bytes()].into_iter().chain(args))?;
-        let mut env = BTreeMap::from([(OsStr::new("PATH"), OsStr::new(PATH))]);
+        let mut env = BTreeMap::from([(OsStr::new("PATH"), OsStr::new(STANDARD_PATH))]);
         env.extend(self.env.iter().copied());
         let pairs = env.iter().map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'='));
         let env = CStrings::new(pairs)?;

@@ -75,6 +75,7 @@ impl Link {
 pub struct VethPair<'a> {
     pub name: &'a str,
     pub mac: Mac,
+    /// The bridge's index, or 0 for none.
     pub bridge: u32,
     pub peer_name: &'a str,
     pub peer_mac: Mac,

@@ -1,0 +1,13 @@
+//! The trial: `cni-shim test`, and the trial that every change takes.
+
+mod command;
+mod configs;
+mod isolation;
+mod real_plugins;
+mod support;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    cni_shim_lab::run([command::tests(), isolation::tests(), real_plugins::tests()])
+}

@@ -1,0 +1,97 @@
+//! The outcome of a trial. Text and JSON both come from it.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text;
+
+/// The most characters that are kept of a plugin's error.
+const ERROR_MAX: usize = 600;
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Trial {
+    pub networks: Vec<Tried>,
+    /// Why no trial can run here, if so.
+    pub unavailable: Option<String>,
+}
+
+/// The trial of one network.
+#[derive(Clone, Debug, Serialize)]
+pub struct Tried {
+    pub network: String,
+    pub file: PathBuf,
+    /// The plugins that were run.
+    pub plugins: BTreeSet<String>,
+    /// Those of them whose build is not the active one.
+    pub changed: BTreeSet<String>,
+    pub steps: Vec<Step>,
+    /// What was left out or had a stand-in, and why.
+    pub not_tried: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Step {
+    /// No two steps of a network have the same name.
+    pub step: String,
+    pub milliseconds: f64,
+    pub result: Verdict,
+    /// For a failure: the plugin that failed, or whose work the step tests.
+    pub plugin: Option<String>,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    Passed,
+    /// The step fails, and the active builds do not pass it either.
+    Failed,
+    /// The step fails, and the active builds pass it.
+    Regressed,
+}
+
+impl Step {
+    pub(super) fn new(step: String, time: Duration) -> Self {
+        let milliseconds = (time.as_micros() / 100) as f64 / 10.0;
+        Self { step, milliseconds, result: Verdict::Passed, plugin: None, error: None }
+    }
+
+    pub(super) fn fail(&mut self, plugin: &str, error: &str) {
+        self.result = Verdict::Failed;
+        self.plugin = Some(plugin.into());
+        self.error = Some(text::excerpt(error, ERROR_MAX));
+    }
+
+    /// "bridge: the plugin's own words", or nothing for a step that passed.
+    pub fn fault(&self) -> Option<String> {
+        Some(format!("{}: {}", self.plugin.as_ref()?, self.error.as_ref()?))
+    }
+}
+
+impl Trial {
+    /// For each network that the candidate breaks, the first step that shows it.
+    pub fn regressions(&self) -> Vec<String> {
+        self.first_faults(Verdict::Regressed).collect()
+    }
+
+    /// What a change that goes on should still tell the operator.
+    #[expect(dead_code)]
+    pub fn warnings(&self) -> Vec<String> {
+        let failures = self.first_faults(Verdict::Failed);
+        let failures =
+            failures.map(|it| format!("the trial fails with or without this change: {it}"));
+        let unavailable = self.unavailable.iter().map(|why| format!("no trial was made: {why}"));
+        failures.chain(unavailable).collect()
+    }
+
+    fn first_faults(&self, verdict: Verdict) -> impl Iterator<Item = String> {
+        self.networks.iter().filter_map(move |Tried { network, file, steps, .. }| {
+            let step = steps.iter().find(|step| step.result == verdict)?;
+            let (file, name, fault) = (file.display(), &step.step, step.fault()?);
+            Some(format!("network {network} ({file}), step \"{name}\": {fault}"))
+        })
+    }
+}

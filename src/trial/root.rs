@@ -1,0 +1,202 @@
+//! The files of the throwaway node: the machine's own, read-only, around some private places.
+//!
+//! A private place may not exist on the machine, where no mount point can be made for it. So the
+//! root is a new tmpfs. The directories that lead to a private place are made there, and all else
+//! is bound in from the machine.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::{OpenOptionsExt, chroot, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount};
+use nix::sys::statvfs::statvfs;
+
+use crate::os;
+
+/// Where the new root is put together. Every machine has it, and the new root gets its own.
+const WORKSHOP: &str = "/sys";
+
+/// The places of daemons' sockets and of the plugins' state, and those that are mounted anew.
+const ALWAYS_PRIVATE: [&str; 6] = ["/run", "/var/run", "/var/lib/cni", "/dev", "/proc", "/sys"];
+const DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+
+/// How the throwaway node's files differ from the machine's.
+#[derive(Default)]
+pub struct Root {
+    /// Directories that start empty, and can be written to.
+    pub private: BTreeSet<PathBuf>,
+    /// Files with their content. They can be executed.
+    pub files: BTreeMap<PathBuf, Vec<u8>>,
+    /// Paths that show a file of the machine, wherever that is.
+    pub bound: BTreeMap<PathBuf, PathBuf>,
+}
+
+impl Root {
+    /// Makes this the root of the process, which must have mount and PID namespaces of its own.
+    pub fn enter(&self) -> Result<()> {
+        let resolve = |path: &Path| os::real_path(&Path::new("/").join(path));
+        let private = self.private.iter().map(PathBuf::as_path);
+        let dirs: Vec<_> = private.chain(ALWAYS_PRIVATE.map(Path::new)).map(resolve).collect();
+        let files: Vec<_> = self.files.keys().map(|path| resolve(path)).collect();
+
+        change_mount("/", MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
+        make_read_only().context("cannot make the machine's files read-only")?;
+        // The size bounds what a plugin can write.
+        mount_new("tmpfs", Path::new(WORKSHOP), MsFlags::empty(), "size=16m,mode=755")?;
+        mirror(Path::new("/"), &[&dirs[..], &files].concat())?;
+
+        for dir in &dirs {
+            // A plugin that cannot have its directory says so itself.
+            let _ = fs::create_dir_all(inside(dir));
+        }
+        for (path, content) in files.iter().zip(self.files.values()) {
+            let _ = write(&inside(path), content);
+        }
+        let devices = DEVICES.map(Path::new).map(|device| (device, device));
+        let bound = self.bound.iter().map(|(path, source)| (path.as_path(), source.as_path()));
+        for (path, source) in bound.chain(devices) {
+            let path = inside(&resolve(path));
+            // Likewise, a program that is gone fails the step that runs it.
+            let _ = write(&path, b"").and_then(|()| bind(source, &path));
+        }
+
+        chroot(WORKSHOP).context("cannot change the root, which takes CAP_SYS_CHROOT")?;
+        std::env::set_current_dir("/")?;
+        mount_kernel_files()
+    }
+}
+
+/// Where a path of the new root is before the process enters it.
+fn inside(path: &Path) -> PathBuf {
+    Path::new(WORKSHOP).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// Shows all that `dir` holds in the new root, except the `private` paths.
+fn mirror(dir: &Path, private: &[PathBuf]) -> Result<()> {
+    for entry in dir.read_dir().with_context(|| format!("cannot read {}", dir.display()))? {
+        let entry = entry?;
+        let (path, kind) = (entry.path(), entry.file_type()?);
+        let copy = inside(&path);
+        if private.contains(&path) {
+            continue;
+        } else if kind.is_dir() {
+            fs::create_dir(&copy)?;
+        } else if kind.is_file() {
+            File::create(&copy)?;
+        } else if kind.is_symlink() {
+            let _ = fs::read_link(&path).and_then(|target| symlink(target, &copy));
+            continue;
+        } else {
+            continue;
+        }
+        if kind.is_dir() && private.iter().any(|it| it.starts_with(&path)) {
+            mirror(&path, private)?;
+        } else {
+            // It may be gone by now, or be an automount point. No plugin needs either.
+            let _ = bind(&path, &copy);
+        }
+    }
+    Ok(())
+}
+
+/// Namespaces isolate the sysctls in `/proc/sys/net`, so only those can be written to.
+fn mount_kernel_files() -> Result<()> {
+    mount_new("sysfs", Path::new("/sys"), MsFlags::MS_RDONLY, "")?;
+    mount_new("proc", Path::new("/proc"), MsFlags::empty(), "")?;
+    bind(Path::new("/proc/sys/net"), Path::new("/proc/sys/net"))?;
+    change_mount("/proc", MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY)?;
+    symlink("/proc/self/fd", "/dev/fd")?;
+    for (number, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
+        symlink(format!("fd/{number}"), Path::new("/dev").join(name))?;
+    }
+    Ok(())
+}
+
+/// Makes every mount of this namespace read-only. The machine's own mounts stay as they are.
+fn make_read_only() -> Result<()> {
+    let change = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_RDONLY,
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: 0,
+    };
+    let (path, size) = (c"/".as_ptr(), size_of_val(&change));
+    // SAFETY: the path is a C string, and `change` has the given size. Both outlive the call.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            libc::AT_FDCWD,
+            path,
+            libc::AT_RECURSIVE,
+            &change,
+            size,
+        )
+    };
+    if result == 0 {
+        return Ok(());
+    }
+    // Before Linux 5.12 it takes one call for each mount.
+    for line in fs::read("/proc/self/mountinfo")?.split(|byte| *byte == b'\n') {
+        let Some(path) = line.split(|byte| *byte == b' ').nth(4).map(unescape) else { continue };
+        // What cannot be reached from here, a plugin cannot reach either.
+        let Ok(mounted) = statvfs(&path) else { continue };
+        let kept = MsFlags::from_bits_truncate(mounted.flags().bits())
+            & (MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC);
+        let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY | kept;
+        match change_mount(&path, flags) {
+            // Another mount hides this one.
+            Err(error) if error.downcast_ref() == Some(&Errno::EINVAL) => {}
+            changed => changed?,
+        }
+    }
+    Ok(())
+}
+
+/// mountinfo writes a space, a tab, a newline or a backslash as `\` and three octal digits.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut parts = field.split(|byte| *byte == b'\\');
+    let mut path = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        path.push(digits.iter().fold(0, |byte: u8, digit| byte << 3 | digit & 7));
+        path.extend(rest);
+    }
+    OsString::from_vec(path).into()
+}
+
+fn write(path: &Path, content: &[u8]) -> Result<()> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let mut file = File::options().write(true).create_new(true).mode(0o755).open(path)?;
+    Ok(file.write_all(content)?)
+}
+
+fn bind(source: &Path, target: &Path) -> Result<()> {
+    mount(Some(source), target, None::<&str>, MsFlags::MS_BIND | MsFlags::MS_REC, None::<&str>)
+        .with_context(|| format!("cannot bind {}", source.display()))
+}
+
+fn mount_new(kind: &str, target: &Path, flags: MsFlags, options: &str) -> Result<()> {
+    mount(Some("trial"), target, Some(kind), flags, Some(options))
+        .with_context(|| format!("cannot mount a {kind}"))
+}
+
+fn change_mount(path: impl AsRef<Path>, flags: MsFlags) -> Result<()> {
+    let path = path.as_ref();
+    mount(None::<&str>, path, None::<&str>, flags, None::<&str>)
+        .with_context(|| format!("cannot change the mount at {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_a_mount_point_with_a_space_and_a_backslash() {
+        assert_eq!(unescape(br"/mnt/my\040disk\134"), Path::new(r"/mnt/my disk\"));
+    }
+}
