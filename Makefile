@@ -2,7 +2,7 @@
 export LAB_SUDO := 1
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build test install-test installed lint bench demo lab
+.PHONY: build test install-test installed lint soak nomad-test bench demo lab
 
 # Static, as in a release: the plugins start faster, and both programs run in any pod's root.
 build:
@@ -28,6 +28,17 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	git ls-files -z '*.sh' '*/postinst' .ci/run | xargs -0 shellcheck
+
+# Every test that has `soak` in its name, at its full count.
+soak: lab
+	cargo build --locked --workspace
+	LAB_SOAK=1 cargo test --locked --workspace --no-fail-fast --test '*' soak
+
+# Nomad is large and comes from conda-forge, so `make test` skips this unless it is on PATH.
+nomad-test: lab
+	packaging/tools.sh nomad
+	PATH="$(CURDIR)/target/tools/nomad/bin:$$PATH" \
+		cargo test --locked --package netns-tests --test native nomad::
 
 bench: lab
 	cargo bench --locked --package netns-tests --bench '*'

@@ -129,6 +129,8 @@ fn banner_version(stage: &Stage, name: &PluginName, build: &Build) -> Option<Str
 }
 
 pub fn version_in_banner(banner: &str) -> Option<String> {
+    // A native plugin gives upstream's version first, and then its own.
+    let banner = banner.find("cni-shim native v").map_or(banner, |own| &banner[own..]);
     // The list of cniVersions, and a CNI error, also hold things that look like versions.
     let is_about_it = |line: &&str| !line.contains("protocol") && !line.contains("cniVersion");
     let words =
@@ -220,6 +222,8 @@ mod tests {
         for (banner, version) in [
             ("CNI bridge plugin v1.9.1", Some("v1.9.1")),
             ("CNI bridge plugin version unknown", None),
+            ("CNI bridge plugin v1.9.1 (cni-shim native v0.2.0)", Some("v0.2.0")),
+            ("CNI bridge plugin v0.1.0 (cni-shim native)", Some("v0.1.0")),
             ("meta-plugin that delegates: version:v4.3.0(clean), commit:1234", Some("v4.3.0")),
             ("Cilium CNI plugin 1.16.1 68579055 go version go1.22.5", Some("1.16.1")),
         ] {

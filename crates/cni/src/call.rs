@@ -64,8 +64,7 @@ impl Call {
         })
     }
 
-    /// GC's list, or `None` if the runtime sent no list at all.
-    pub fn valid_attachments(&self) -> Result<Option<ValidAttachments>> {
+    pub fn valid_attachments(&self) -> Result<GcList> {
         #[derive(Deserialize)]
         struct Listed {
             #[serde(rename = "containerID")]
@@ -74,10 +73,14 @@ impl Call {
         }
         // The first printing of the specification had the second spelling.
         let keys = [VALID_ATTACHMENTS, "cni.dev/attachments"];
-        let Some(list) = keys.iter().find_map(|key| self.config.get(key)) else { return Ok(None) };
-        let listed = json::decode::<Option<Vec<Listed>>>(list)?.unwrap_or_default();
+        let Some(list) = keys.iter().find_map(|key| self.config.get(key)) else {
+            return Ok(GcList::Missing);
+        };
+        let Some(listed) = json::decode::<Option<Vec<Listed>>>(list)? else {
+            return Ok(GcList::Null);
+        };
         let pairs = listed.into_iter().map(|listed| (listed.container_id, listed.ifname));
-        Ok(Some(ValidAttachments(pairs.collect())))
+        Ok(GcList::Given(pairs.collect()))
     }
 
     /// How the native nftables table names this network's `attachment`.
@@ -92,9 +95,25 @@ impl Call {
     }
 }
 
-/// The attachments that GC must leave alone.
+/// What a GC request says about the attachments that are valid.
 #[derive(Debug)]
+pub enum GcList {
+    Missing,
+    /// CRI-O sends `null` when no pod is valid, and also for a network whose pods it does not know.
+    Null,
+    Given(ValidAttachments),
+}
+
+/// The attachments that GC must leave alone.
+#[derive(Debug, Default)]
 pub struct ValidAttachments(BTreeSet<(String, String)>);
+
+impl FromIterator<(String, String)> for ValidAttachments {
+    /// Takes each container ID with its interface name.
+    fn from_iter<T: IntoIterator<Item = (String, String)>>(pairs: T) -> Self {
+        Self(pairs.into_iter().collect())
+    }
+}
 
 impl ValidAttachments {
     pub fn contains(&self, container_id: &str, ifname: &str) -> bool {

@@ -16,7 +16,8 @@ mod version;
 use std::path::{Path, PathBuf};
 
 pub use call::{
-    Attachment, Call, INTERFACE_NAME_RULE, ValidAttachments, is_identifier, is_interface_name,
+    Attachment, Call, GcList, INTERFACE_NAME_RULE, ValidAttachments, is_identifier,
+    is_interface_name,
 };
 pub use error::{Code, Context, Error, Result, finish_all};
 pub use outcome::{Dns, Interface, IpConfig, Outcome, Route, parse_cidr};

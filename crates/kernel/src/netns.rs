@@ -49,6 +49,14 @@ impl AsFd for Netns {
     }
 }
 
+/// Whether any network namespace is mounted, as a runtime mounts each pod's.
+pub fn any_is_mounted() -> Result<bool> {
+    let mounts = fs::read("/proc/self/mountinfo").cannot("list the mounts")?;
+    let is_of_netns =
+        |mount: &str| mount.split(' ').nth(3).is_some_and(|root| root.starts_with("net:["));
+    Ok(String::from_utf8_lossy(&mounts).lines().any(is_of_netns))
+}
+
 /// Whether `path` names the namespace that this process is in.
 pub fn is_current(path: &str) -> bool {
     let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));

@@ -20,6 +20,8 @@ pub fn tests() -> Vec<Test> {
         on_node(Test::new(flannel_keeps_its_configuration_until_del_succeeds)),
         on_node(Test::new(flannel_frees_the_address_of_a_damaged_configuration)),
         on_node(Test::new(flannel_forgets_a_configuration_that_is_refused_outright)),
+        on_node(Test::new(flannel_keeps_its_configuration_if_a_failed_add_cannot_be_undone)),
+        on_node(Test::new(a_corrected_configuration_ends_the_del_of_a_failed_add)),
         on_node(Test::new(status_asks_the_delegates)),
     ]
 }
@@ -77,7 +79,8 @@ fn a_delegates_error_is_passed_on() {
         ("echo words", "is not JSON"),
         ("echo {}", "returned no address"),
     ] {
-        with_host_local(script).call("ADD", &flannel(), &pod).fails_with(complaint);
+        let caller = with_host_local(&format!("[ $CNI_COMMAND = DEL ] && exit; {script}"));
+        caller.call("ADD", &flannel(), &pod).fails_with(complaint);
         assert_nothing_left();
     }
 }
@@ -118,6 +121,36 @@ fn flannel_forgets_a_configuration_that_is_refused_outright() {
     native().call("ADD", &config, &pod).fails_with("absent");
     native().call("DEL", &config, &pod).ok();
     assert_nothing_left();
+}
+
+/// An IPAM plugin whose API goes away in the middle of an ADD says the same to the DEL.
+fn flannel_keeps_its_configuration_if_a_failed_add_cannot_be_undone() {
+    let pod = Netns::new("pod").attachment();
+    let unreachable = with_host_local(
+        r#"[ $CNI_COMMAND = DEL ] || /opt/native/host-local >/dev/null
+        echo '{"code": 11, "msg": "the API is down"}'; exit 1"#,
+    );
+    unreachable.call("ADD", &flannel(), &pod).fails_with("the API is down");
+    unreachable.call("DEL", &flannel(), &pod).fails_with("the API is down");
+    assert_eq!(leases(), ["cbr0/10.42.0.2"]);
+
+    native().call("DEL", &flannel(), &pod).ok();
+    assert_nothing_left();
+}
+
+fn a_corrected_configuration_ends_the_del_of_a_failed_add() {
+    let pod = Netns::new("pod").attachment();
+    let mistaken = merged(flannel(), json!({"ipam": {"dataDir": 1}}));
+    native().call("ADD", &mistaken, &pod).fails_with("expected");
+    native().call("DEL", &mistaken, &pod).fails_with("expected");
+    native().call("DEL", &flannel(), &pod).ok();
+    assert_nothing_left();
+
+    // After an ADD that succeeded, only the saved configuration says where the lease is.
+    native().call("ADD", &merged(flannel(), json!({"ipam": {"dataDir": "/tmp/state"}})), &pod).ok();
+    let unwell_there = with_host_local("! grep -q /tmp/state");
+    unwell_there.call("DEL", &flannel(), &pod).fails_with("host-local");
+    assert!(fs::exists(SAVED).unwrap());
 }
 
 fn status_asks_the_delegates() {

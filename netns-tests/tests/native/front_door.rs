@@ -27,7 +27,8 @@ fn versions_are_those_of_go() {
         assert_eq!(ask(native(), name), expected);
 
         let banner = native().command(name, "", &Attachment::default()).run().ok().stderr;
-        assert!(banner.starts_with(&format!("CNI {name} plugin v")), "{banner}");
+        // Nomad takes the first word that is a version for upstream's.
+        assert!(banner.starts_with(&format!("CNI {name} plugin v1.9.1 ")), "{banner}");
     }
 }
 

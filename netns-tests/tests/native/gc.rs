@@ -1,6 +1,8 @@
 //! GC frees what belongs to no valid attachment of the network, and nothing else.
 
-use cni_shim_lab::{Attachment, Netns, Test, assert_nothing_left, files, leases, leftovers};
+use cni_shim_lab::{
+    Attachment, Netns, Test, assert_nothing_left, files, leases, leftovers, sh, traffic, wait_for,
+};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -10,6 +12,9 @@ pub fn tests() -> Vec<Test> {
         on_node(Test::new(stale_leases_devices_and_files_go)),
         on_node(Test::new(leases_are_judged_by_their_owner)),
         on_node(Test::new(flannel_reaches_leases_of_an_earlier_configuration)),
+        on_node(Test::new(a_null_list_frees_the_dead_and_leaves_the_live)),
+        on_node(Test::new(a_null_list_frees_nothing_beside_a_pod_that_it_cannot_name)),
+        on_node(Test::new(a_null_list_frees_everything_after_a_reboot)),
     ]
 }
 
@@ -37,7 +42,7 @@ fn stale_leases_devices_and_files_go() {
     collect(&chain, json!([{"containerID": "kept", "ifname": "eth0"}]));
     assert_eq!(leftovers(), wanted);
 
-    collect(&chain, Value::Null);
+    collect(&chain, json!([]));
     collect(&other_network, json!([]));
     assert_nothing_left();
 }
@@ -59,5 +64,60 @@ fn flannel_reaches_leases_of_an_earlier_configuration() {
 
     collect(&k3s_chain(), json!([]));
     assert_eq!(files::names("/tmp/state/cbr0"), ["last_reserved_ip.0", "lock"]);
+    assert_nothing_left();
+}
+
+/// Takes the pod's namespace away without a DEL.
+fn kill(pod: Netns) {
+    pod.sh("ip link delete eth0");
+    pod.delete();
+}
+
+/// CRI-O sends `null` for each network but the default one, whose pods multus attaches.
+fn a_null_list_frees_the_dead_and_leaves_the_live() {
+    let (chain, _lan) = (k3s_chain(), traffic::lan());
+    let attach = |name, port: u16| {
+        let mappings = json!([{"hostPort": port, "containerPort": 80, "protocol": "tcp"}]);
+        let pod = Netns::new(name);
+        let attachment = limited(&pod).with_capability("portMappings", mappings);
+        let added = native().add(&chain, &attachment).unwrap();
+        (pod, attachment, added)
+    };
+    let (live, attachment, added) = attach("live", 8080);
+    let wanted = leftovers();
+    kill(attach("dead", 8081).0);
+
+    collect(&chain, Value::Null);
+    assert_eq!(leftovers(), wanted);
+    native().check(&chain, &attachment, &added).unwrap();
+    sh("ping -c1 -W60 10.42.0.2");
+
+    kill(live);
+    collect(&chain, Value::Null);
+    assert!(leases().is_empty() && files::names("/var/lib/cni/flannel").is_empty());
+}
+
+fn a_null_list_frees_nothing_beside_a_pod_that_it_cannot_name() {
+    let macvlan = bridge(json!({"type": "macvlan", "master": "lan0"}));
+    let host_local = bridge(json!({"type": "host-local"}));
+    for (first, collector) in [(bridge(json!({})), bridge(json!({}))), (macvlan, host_local)] {
+        on_fresh_host(1, |pods| {
+            sh("ip link add lan0 up type veth peer lan1");
+            go().add(&list([first]), &pods[0].attachment()).unwrap();
+            collect(&list([collector]), Value::Null);
+            assert_eq!(leases(), ["net/10.42.0.2"]);
+        });
+    }
+}
+
+fn a_null_list_frees_everything_after_a_reboot() {
+    let (chain, pod) = (k3s_chain(), Netns::new("pod"));
+    native().add(&chain, &limited(&pod)).unwrap();
+    files::write("/var/lib/cni/networks/net/10.42.0.2", "other\r\nnet1");
+    pod.delete();
+    wait_for("the namespace to go", || sh("ip link show type veth").is_empty());
+
+    collect(&chain, Value::Null);
+    collect(&list([bridge(json!({"type": "host-local"}))]), Value::Null);
     assert_nothing_left();
 }

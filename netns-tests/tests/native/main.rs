@@ -4,8 +4,10 @@ mod delegation;
 mod differential;
 mod faults;
 mod front_door;
+mod gateway;
 mod gc;
 mod helper;
+mod nomad;
 mod shim;
 mod support;
 mod traffic;
@@ -18,8 +20,10 @@ fn main() -> ExitCode {
         delegation::tests(),
         faults::tests(),
         front_door::tests(),
+        gateway::tests(),
         gc::tests(),
         helper::tests(),
+        nomad::tests(),
         shim::tests(),
         traffic::tests(),
     ])

@@ -123,6 +123,11 @@ impl Rtnl {
         self.0.dump_best_effort(&GetLink(LinkMessage::default()), Link::parse).cannot("list links")
     }
 
+    /// Like [`Self::links`], but it fails rather than give a list that may have gaps.
+    pub fn every_link(&self) -> Result<Vec<Link>> {
+        self.0.dump(&GetLink(LinkMessage::default()), Link::parse).cannot("list links")
+    }
+
     /// Makes a bridge, which is down. Without a `mac` it goes by the lowest of its ports'.
     pub fn add_bridge(
         &self,

@@ -8,6 +8,8 @@ use crate::protocol::{
     Call, Delegate, Dns, Error, INTERFACE_NAME_RULE, Result, is_interface_name, json,
 };
 
+const DEFAULT_BRIDGE: &str = "cni0";
+
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Config {
@@ -56,7 +58,7 @@ impl Config {
     }
 
     pub fn bridge(&self) -> &str {
-        self.bridge.as_deref().unwrap_or("cni0")
+        self.bridge.as_deref().unwrap_or(DEFAULT_BRIDGE)
     }
 
     pub fn is_gateway(&self) -> bool {
@@ -79,6 +81,11 @@ impl Config {
 /// The IPAM plugin, if there is one. DEL needs no other key, so a mistake in one cannot fail it.
 pub fn ipam(call: &Call) -> Result<Option<Delegate>> {
     ipam_type(call)?.map(|name| Delegate::find(&name)).transpose()
+}
+
+/// The bridge's name, for GC, which no other key may fail.
+pub fn name_in(config: &Value) -> String {
+    json::text(config, "bridge").unwrap_or(DEFAULT_BRIDGE).to_owned()
 }
 
 /// `ipMasq`, for DEL and GC, which no other key may fail.

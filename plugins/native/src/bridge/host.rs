@@ -43,20 +43,26 @@ pub fn ensure_bridge(host: &Rtnl, config: &Config) -> Result<Link> {
     Ok(bridge)
 }
 
+/// The host's end of a veth pair.
+pub struct Port {
+    pub name: String,
+    mac: Mac,
+}
+
 /// Makes the veth pair in one step, so that a DEL finds it whenever this call is killed.
-/// Returns the name of the host's end.
 pub fn add_port(
     host: &Rtnl,
     config: &Config,
     bridge: &Link,
     (netns, peer_name, peer_mac): (&Netns, &str, Mac),
-) -> Result<String> {
+) -> Result<Port> {
+    // udev would replace an address that the kernel chose, after it has been reported.
+    let mac = Mac::random();
     loop {
         let name = format!("veth{:08x}", random() as u32);
         let added = host.add_veth_pair(&VethPair {
             name: &name,
-            // udev would replace an address that the kernel chose, after it has been reported.
-            mac: Mac::random(),
+            mac,
             bridge: bridge.index,
             peer_name,
             peer_mac,
@@ -64,7 +70,7 @@ pub fn add_port(
             mtu: config.mtu(),
         });
         match added {
-            Ok(()) => return Ok(name),
+            Ok(()) => return Ok(Port { name, mac }),
             Err(error) if error.errno != libc::EEXIST => {
                 return Err(error).cannot(format_args!("make a veth pair on {:?}", bridge.name));
             }
@@ -76,7 +82,15 @@ pub fn add_port(
     }
 }
 
-pub fn configure_port(host: &Rtnl, config: &Config, port: &str) -> Result<()> {
+/// `bridge` is as it was before `port` joined it.
+pub fn configure_port(host: &Rtnl, config: &Config, bridge: &Link, port: &Port) -> Result<()> {
+    // A bridge whose MAC was never set takes the lowest of its ports'. Pods and the LAN remember a
+    // gateway's, so that one is set back. A bridge that has lost all of its ports has none.
+    if config.is_gateway() && host.link(&bridge.name)?.mac == port.mac {
+        let own = Some(bridge.mac).filter(|mac| *mac != Mac::default());
+        host.set_mac(&bridge.name, own.unwrap_or_else(Mac::random))?;
+    }
+    let port = &port.name;
     ignore_router_advertisements(port);
     let settings = PortSettings { hairpin: config.hairpin_mode, isolated: config.port_isolation };
     if settings.hairpin || settings.isolated {

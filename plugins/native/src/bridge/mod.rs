@@ -17,6 +17,7 @@ use crate::protocol::{
 };
 use crate::{helper, masquerade, owner};
 use config::Config;
+pub use config::name_in;
 
 /// The place of the container's end in a result, after the bridge and the host's end.
 const CONTAINER_INTERFACE: i64 = 2;
@@ -42,7 +43,7 @@ impl Plugin for Bridge {
         let port = host::add_port(&host, &config, &bridge, (&netns, &attachment.ifname, mac))?;
 
         let setup = Setup { call, attachment, config, netns, host, bridge, port, mac };
-        setup.complete(ipam).map_err(|error| error.after(helper::delete_link(&setup.port)))
+        setup.complete(ipam).map_err(|error| error.after(helper::delete_link(&setup.port.name)))
     }
 
     fn check(&self, call: &Call, attachment: &Attachment) -> Result<()> {
@@ -74,6 +75,10 @@ impl Plugin for Bridge {
         ])
     }
 
+    fn bridge_of(&self, call: &Call) -> Option<String> {
+        Some(name_in(&call.config))
+    }
+
     fn status(&self, call: &Call) -> Result<()> {
         forward_to_ipam(Verb::Status, call)
     }
@@ -91,8 +96,7 @@ struct Setup<'a> {
     netns: Netns,
     host: Rtnl,
     bridge: Link,
-    /// The name of the host's end.
-    port: String,
+    port: host::Port,
     /// The address of the container's end.
     mac: Mac,
 }
@@ -100,9 +104,9 @@ struct Setup<'a> {
 impl Setup<'_> {
     /// On failure no lease is left, and the veth pair is the caller's to delete.
     fn complete(&self, ipam: Option<Delegate>) -> Result<Outcome> {
-        let Self { call, attachment, config, host, port, .. } = self;
-        owner::mark(host, port, call, attachment)?;
-        host::configure_port(host, config, port)?;
+        let Self { call, attachment, config, host, bridge, port, .. } = self;
+        owner::mark(host, &port.name, call, attachment)?;
+        host::configure_port(host, config, bridge, port)?;
         let Some(ipam) = ipam else {
             if !config.disable_container_interface {
                 self.netns.enter(Rtnl::open)?.set_up(&attachment.ifname, true)?;
@@ -139,7 +143,8 @@ impl Setup<'_> {
 
     /// Waits until traffic can pass, and adds the interfaces to the result.
     fn report(&self, mut outcome: Outcome) -> Result<Outcome> {
-        let (bridge, port) = host::await_forwarding(&self.host, &self.bridge.name, &self.port)?;
+        let (bridge, port) =
+            host::await_forwarding(&self.host, &self.bridge.name, &self.port.name)?;
         outcome.interfaces = vec![
             Interface::new(&bridge.name, bridge.mac, ""),
             Interface::new(&port.name, port.mac, ""),

@@ -7,11 +7,15 @@ use std::collections::BTreeMap;
 use cni_shim_cni::flannel::{Config, data_dir};
 use serde_json::{Value, json};
 
+use crate::bridge;
 use crate::protocol::{
     Attachment, Call, Code, Delegate, Error, Outcome, Plugin, Result, ValidAttachments, Verb,
     finish_all, json,
 };
 use saved::{Content, Saved};
+
+/// The key that marks the saved configuration of an ADD that failed and could not be undone.
+const ADD_FAILED: &str = "cni-shim.addFailed";
 
 pub struct Flannel;
 
@@ -30,14 +34,8 @@ impl Plugin for Flannel {
             return saved.write(&delegated).map(|()| outcome);
         }
         saved.write(&delegated).map_err(|error| error.after(saved.remove()))?;
-        delegate.add(attachment, &delegated).map_err(|error| {
-            let undone = match delegate.call(Verb::Del(attachment), &delegated) {
-                // The delegate refuses the configuration outright. Kept, it would fail every DEL.
-                Err(again) if again.msg == error.msg => Ok(()),
-                undone => undone,
-            };
-            error.after(undone.and_then(|()| saved.remove()))
-        })
+        let added = delegate.add(attachment, &delegated);
+        added.map_err(|error| error.after(undo_add(attachment, delegated, &saved)))
     }
 
     /// Upstream's checks nothing, and a delegate that it suits may have no CHECK that works.
@@ -52,8 +50,22 @@ impl Plugin for Flannel {
             Content::Damaged => derive(call)?,
             Content::Config(delegated) => delegated,
         };
-        forward(Verb::Del(attachment), &delegated)?;
+        match forward(Verb::Del(attachment), &delegated) {
+            // The saved configuration may hold the mistake that failed the ADD. The operator can
+            // correct only today's, so that one must be able to end the pod.
+            Err(error) if delegated.get(ADD_FAILED).is_some() => {
+                let corrected =
+                    derive(call).ok().filter(|today| failed(today.clone()) != delegated);
+                corrected.map_or(Err(error), |today| forward(Verb::Del(attachment), &today))?;
+            }
+            deleted => deleted?,
+        }
         saved.remove()
+    }
+
+    fn bridge_of(&self, call: &Call) -> Option<String> {
+        let delegated = call.decode::<Config>().ok()?.for_delegate(&call.network, None).ok()?;
+        (json::text(&delegated, "type")? == "bridge").then(|| bridge::name_in(&delegated))
     }
 
     /// Passes GC on under today's configuration, and under each that a stale container was given.
@@ -90,6 +102,23 @@ impl Plugin for Flannel {
             config.subnet_env().map_err(|error| Error { code: Code::UNAVAILABLE, ..error })?;
         forward(Verb::Status, &config.for_delegate(&call.network, Some(&env))?)
     }
+}
+
+/// Sends the delegate a DEL. If that fails, the configuration stays saved for the runtime's DEL.
+fn undo_add(attachment: &Attachment, delegated: Value, saved: &Saved) -> Result<()> {
+    let ipam = json::text(&delegated["ipam"], "type").unwrap_or_default();
+    match forward(Verb::Del(attachment), &delegated) {
+        // An IPAM plugin that is not installed has leased nothing, and would fail every DEL.
+        Err(error) if Delegate::find(ipam).is_ok() => {
+            Err(error.after(saved.write(&failed(delegated))))
+        }
+        _ => saved.remove(),
+    }
+}
+
+fn failed(mut delegated: Value) -> Value {
+    delegated[ADD_FAILED] = true.into();
+    delegated
 }
 
 /// The delegate's configuration, as an ADD would make it now.

@@ -45,6 +45,11 @@ pub trait Plugin {
         Ok(())
     }
 
+    /// The bridge that this plugin joins every pod of the network to, if it knows of one.
+    fn bridge_of(&self, _call: &Call) -> Option<String> {
+        None
+    }
+
     fn status(&self, _call: &Call) -> Result<()> {
         Ok(())
     }

@@ -6,10 +6,14 @@ use std::io::{self, Read, Write};
 use serde_json::{Value, json};
 
 use super::call::{required_variable, variable};
-use super::{Attachment, Call, Code, Error, Outcome, Plugin, Result, Version};
+use super::{Attachment, Call, Code, Error, GcList, Outcome, Plugin, Result, Version};
 use crate::kernel::netns;
+use crate::owner;
 
-const RELEASE: &str = concat!("v", env!("CARGO_PKG_VERSION"), " (cni-shim native)");
+const RELEASE: &str = concat!("v", env!("CARGO_PKG_VERSION"));
+/// The release of upstream's plugins that the bundle stands in for. It comes first in the banner,
+/// because Nomad judges a plugin by the first version there.
+const UPSTREAM_RELEASE: &str = "v1.9.1";
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
 
 /// A command that comes with a configuration.
@@ -55,9 +59,14 @@ impl Verb<'_> {
             }
             Self::Check(attachment) => plugin.check(call, attachment)?,
             Self::Del(attachment) => plugin.del(call, attachment)?,
-            // A missing list is not an empty one: that would take every pod off the network.
             Self::Gc => {
-                call.valid_attachments()?.map_or(Ok(()), |valid| plugin.gc(call, &valid))?
+                // Neither a missing list nor `null` is an empty one, which frees every attachment.
+                let valid = match call.valid_attachments()? {
+                    GcList::Missing => None,
+                    GcList::Null => owner::live_attachments(call, plugin.bridge_of(call))?,
+                    GcList::Given(valid) => Some(valid),
+                };
+                valid.map_or(Ok(()), |valid| plugin.gc(call, &valid))?;
             }
             Self::Status => plugin.status(call)?,
         }
@@ -83,7 +92,8 @@ fn answer(plugin: &dyn Plugin, option: &OsStr) -> Result<Option<Value>> {
         "" => {
             let (name, versions) = (plugin.name(), versions().join(", "));
             tell(&format!(
-                "CNI {name} plugin {RELEASE}\nCNI protocol versions supported: {versions}\n"
+                "CNI {name} plugin {UPSTREAM_RELEASE} (cni-shim native {RELEASE})\n\
+                 CNI protocol versions supported: {versions}\n"
             ));
             return Ok(None);
         }
@@ -150,7 +160,7 @@ pub fn explain(name: &str, option: &OsStr, plugins: &[&dyn Plugin]) -> bool {
         let error = Error::new(format!("the native bundle has no plugin called {name:?}"));
         return finish(Err(error.details(format!("run it under one of these names: {names}"))));
     }
-    let mut text = format!("cni-shim-plugins {RELEASE}\n");
+    let mut text = format!("cni-shim-plugins {RELEASE} (cni-shim native)\n");
     if option != "--version" && option != "-V" {
         text += &format!(include_str!("usage.txt"), names = names);
     }
