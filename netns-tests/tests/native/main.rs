@@ -9,6 +9,7 @@ mod gc;
 mod helper;
 mod nomad;
 mod shim;
+mod soak;
 mod support;
 mod traffic;
 
@@ -25,6 +26,7 @@ fn main() -> ExitCode {
         helper::tests(),
         nomad::tests(),
         shim::tests(),
+        soak::tests(),
         traffic::tests(),
     ])
 }
