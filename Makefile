@@ -40,8 +40,11 @@ nomad-test: lab
 	PATH="$(CURDIR)/target/tools/nomad/bin:$$PATH" \
 		cargo test --locked --package netns-tests --test native nomad::
 
-bench: lab
-	cargo bench --locked --package netns-tests --bench '*'
+# `make bench BENCH=native` runs one of them.
+bench: BENCH = *
+bench: lab build
+	LAB_SHIM="$(CURDIR)/target/release/cni-shim" \
+		cargo bench --locked --package netns-tests --bench '$(BENCH)'
 
 # `make demo PLUGINS=go` downloads two releases of the Go plugins, and shows those.
 demo: PLUGINS = native

@@ -80,7 +80,7 @@ impl Test {
         command.arg(format!("{SELECTED}={}", self.name));
         if self.node {
             let limit = if env::var_os("LAB_SOAK").is_some() { "2h" } else { "10m" };
- node::wrap(&mut command, &self.needs, limit);
+            node::wrap(&mut command, &self.needs, limit);
         }
         command.arg(env::current_exe()?).stdin(Stdio::null());
         if !show_output {

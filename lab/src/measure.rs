@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use nix::sys::prctl::set_child_subreaper;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
+use nix::sys::wait::wait;
 
 /// Times, in milliseconds.
 #[derive(Default)]
@@ -18,6 +20,18 @@ impl Samples {
         let result = work();
         self.wall.push(start.elapsed().as_secs_f64() * 1e3);
         self.cpu.push((children_cpu() - cpu).as_secs_f64() * 1e3);
+        result
+    }
+
+    /// Like [`Self::take`], and the CPU time includes the processes that `work` leaves behind, such
+    /// as the helper of a native DEL. It waits for them, so this process must have no daemon.
+    pub fn take_with_orphans<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        set_child_subreaper(true).unwrap();
+        let result = self.take(work);
+        let before = children_cpu();
+        while wait().is_ok() {}
+        set_child_subreaper(false).unwrap();
+        *self.cpu.last_mut().unwrap() += (children_cpu() - before).as_secs_f64() * 1e3;
         result
     }
 

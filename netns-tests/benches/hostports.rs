@@ -12,7 +12,7 @@ const COLUMNS: &str =
     "Call | Go iptables | Go nftables | Native | CPU, faster Go | CPU, native | Times as fast";
 
 fn main() {
-    chains::enter();
+    chains::enter(&[]);
     network::write_flannel_subnet();
     let (list, first) = match FLANNEL.missing() {
         None => (network::flannel_chain("1.0.0"), "flannel, bridge"),
@@ -104,8 +104,8 @@ fn many_mappings() {
         let index = (number + number / 2) % 2;
         let [add, del] = &mut samples[index];
         nodes[index].enter(|| {
-            add.take(|| call("ADD", index, number));
-            del.take(|| call("DEL", index, number));
+            add.take_with_orphans(|| call("ADD", index, number));
+            del.take_with_orphans(|| call("DEL", index, number));
         });
     }
     heading(

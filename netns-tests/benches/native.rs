@@ -4,19 +4,25 @@ mod chains;
 
 use std::net::Ipv4Addr;
 
-use chains::{AT_A_TIME, Contender, FLANNEL, FULL_NODE, Samples, heading, interleave, pods};
-use cni_shim_lab::{files, network};
+use chains::{
+    AT_A_TIME, Contender, FLANNEL, FULL_NODE, GO_DIR, STABLE_DIR, Samples, heading, interleave,
+    pods,
+};
+use cni_shim_lab::traffic::Protocol;
+use cni_shim_lab::{Component, Containerd, PodSpec, files, network, sh};
 use serde_json::{Value, json};
 
-const ROUNDS: usize = 100;
+const ROUNDS: usize = 60;
+const SANDBOXES: usize = 20;
 
 fn main() {
-    chains::enter();
+    chains::enter(&[Component::Containerd2]);
     network::write_flannel_subnet();
-    let (mut list, first) = match FLANNEL.missing() {
+    let (whole_list, first) = match FLANNEL.missing() {
         None => (network::flannel_chain("1.0.0"), "flannel, bridge"),
         Some(_) => (network::bridge_chain("1.0.0"), "bridge"),
     };
+    let mut list = whole_list.clone();
     list["plugins"].as_array_mut().unwrap().retain(|plugin| plugin["type"] != "portmap");
     let contenders = [Contender::go(&list), Contender::native(&list)];
     println!("\nThe native bundle: loopback, {first}, host-local and bandwidth");
@@ -26,6 +32,7 @@ fn main() {
     one_at_a_time(&contenders);
     full_node(&contenders);
     many_leases();
+    under_containerd(&whole_list);
 }
 
 fn one_at_a_time(contenders: &[Contender; 2]) {
@@ -95,6 +102,36 @@ fn many_leases() {
                 many - few,
                 many / few
             );
+        }
+    }
+}
+
+/// One containerd serves both sides: its bin dir is a link that changes between pods.
+fn under_containerd(list: &Value) {
+    const BIN_DIR: &str = "/opt/current";
+    let switch_to = |side: usize| sh(format!("ln -sfn {} {BIN_DIR}", [GO_DIR, STABLE_DIR][side]));
+    switch_to(0);
+    let containerd = Containerd::start(Component::Containerd2, BIN_DIR, list);
+    heading(
+        &format!("Through containerd, with portmap; {SANDBOXES} pods each; milliseconds, p50"),
+        "Request | Go | Native | Saved | Times as fast",
+    );
+    let plain = PodSpec::new("pod");
+    let with_port = plain.clone().host_port(Protocol::Tcp, 8080, 80);
+    for (case, spec) in [("", plain), (", one TCP hostPort", with_port)] {
+        let mut samples = <[[Samples; 2]; 2]>::default();
+        for turn in 0..2 * (SANDBOXES + 1) {
+            let side = (turn + turn / 2) % 2;
+            switch_to(side);
+            // The first round warms the caches.
+            let [run, end] = if turn < 2 { &mut Default::default() } else { &mut samples[side] };
+            let pod = run.take(|| containerd.run(&spec));
+            end.take(|| containerd.delete(&pod));
+        }
+        for (index, request) in ["RunPodSandbox", "Stop and remove"].into_iter().enumerate() {
+            let [go, native] = samples.each_ref().map(|samples| samples[index].p50());
+            let (saved, ratio) = (go - native, go / native);
+            println!("| {request}{case} | {go:.0} | {native:.0} | {saved:.0} | {ratio:.2} |");
         }
     }
 }

@@ -12,29 +12,27 @@ use serde_json::{Value, json};
 pub const FLANNEL: Component = Component::Upstream("flannel");
 pub const FULL_NODE: usize = 110;
 pub const AT_A_TIME: usize = 16;
-const STABLE_DIR: &str = "/opt/cni/bin";
+pub const GO_DIR: &str = "/opt/go";
+pub const STABLE_DIR: &str = "/opt/cni/bin";
 
-/// For `main`: builds the bundle as a release is built, moves to a node and installs it there.
-pub fn enter() {
-    if !node::is_inside() {
-        let build =
-            "rustc --quiet --release --package cni-shim-plugins -- -Ctarget-feature=+crt-static";
-        Command::new(env!("CARGO"))
-            .args(build.split(' '))
-            .current_dir(workspace::root())
-            .run()
-            .ok();
+/// For `main`: takes the static programs of `make build`, moves to a node and installs the bundle.
+pub fn enter(also_needs: &[Component]) {
+    if env::var_os("LAB_SHIM").is_none() {
+        Command::new("make").arg("build").current_dir(workspace::root()).run().ok();
+        // SAFETY: there is no other thread yet. `install --native` takes the bundle from beside it.
+        unsafe { env::set_var("LAB_SHIM", workspace::profile_dir().join("cni-shim")) };
     }
     let mut needs = vec![Component::Shim, Component::Plugins19, Component::Program("time")];
+    needs.extend(also_needs);
     needs.extend(FLANNEL.missing().is_none().then_some(FLANNEL));
     node::enter(&needs);
     // SAFETY: there is no other thread yet. cargo's library path would slow dynamic programs down.
     unsafe { env::remove_var("LD_LIBRARY_PATH") };
 
     // Both sets run from the same file system, and each from one directory.
-    sh(format!("cp -r {:?} /opt/go", Component::Plugins19.path()));
+    sh(format!("cp -r {:?} {GO_DIR}", Component::Plugins19.path()));
     if FLANNEL.missing().is_none() {
-        files::copy_program(FLANNEL.path(), "/opt/go/flannel");
+        files::copy_program(FLANNEL.path(), format!("{GO_DIR}/flannel"));
     }
     Command::new(Component::Shim.path())
         .args(["install", "--native", "--dir", STABLE_DIR])
@@ -53,7 +51,7 @@ pub struct Contender {
 
 impl Contender {
     pub fn go(list: &Value) -> Self {
-        Self { caller: Caller::new("/opt/go"), list: list.clone(), loopback: true }
+        Self { caller: Caller::new(GO_DIR), list: list.clone(), loopback: true }
     }
 
     pub fn native(list: &Value) -> Self {
@@ -72,8 +70,11 @@ impl Contender {
 
     /// Adds all of `pods`, several at a time, and then deletes them: one sample of each.
     pub fn burst(&self, pods: &[Attachment], [start, stop]: &mut [Samples; 2]) {
-        let added = start.take(|| in_parallel(pods, |pod| (pod.clone(), self.add(pod))));
-        stop.take(|| in_parallel(&added, |(pod, added): &(Attachment, _)| self.del(pod, added)));
+        let added =
+            start.take_with_orphans(|| in_parallel(pods, |pod| (pod.clone(), self.add(pod))));
+        stop.take_with_orphans(|| {
+            in_parallel(&added, |(pod, added): &(Attachment, _)| self.del(pod, added))
+        });
     }
 
     fn call_loopback(&self, verb: &str, pod: &Attachment) {
@@ -134,8 +135,8 @@ pub fn interleave<const N: usize>(
         let index = (turn + turn / N) % N;
         // The first round warms the caches.
         let [add, del] = if turn < N { &mut Default::default() } else { &mut samples[index] };
-        let added = add.take(|| contenders[index].add(pod));
-        del.take(|| contenders[index].del(pod, &added));
+        let added = add.take_with_orphans(|| contenders[index].add(pod));
+        del.take_with_orphans(|| contenders[index].del(pod, &added));
     }
     samples
 }
