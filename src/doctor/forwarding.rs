@@ -6,7 +6,6 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use cni_shim_kernel::firewall::{self, Connection};
 use cni_shim_kernel::nftables::{Family, Ruleset, TableFamily};
 use cni_shim_kernel::rtnl::Link;
 use cni_shim_kernel::{iptables, sysctl};
@@ -14,7 +13,7 @@ use ipnetwork::IpNetwork;
 use memchr::memmem;
 
 use super::network::{Host, Routed, subnet_of};
-use super::{Finding, Id, Node, Place};
+use super::{Finding, Id, Node, firewall};
 use crate::node::input;
 
 pub fn check(node: &Node) -> Vec<Finding> {
@@ -27,7 +26,7 @@ pub fn check(node: &Node) -> Vec<Finding> {
             findings.extend(forwarding_off(host, link, pods));
             if let Ok(ruleset) = &host.ruleset {
                 findings.extend(bridge_netfilter_off(host, ruleset, link, pods));
-                findings.extend(firewall(host, ruleset, link, pods, &network.place));
+                findings.extend(firewall::check(host, ruleset, link, pods, &network.place));
             }
         }
     }
@@ -87,36 +86,6 @@ fn has_kube_proxy(ruleset: &Ruleset, family: Family) -> bool {
     has("nat", "KUBE-SERVICES")
         || has("kube-proxy", "services")
         || memmem::find(&legacy(), b"KUBE-SERVICES\0").is_some()
-}
-
-fn firewall(
-    host: &Host,
-    ruleset: &Ruleset,
-    from: &Link,
-    pods: IpNetwork,
-    place: &Place,
-) -> Option<Finding> {
-    let IpNetwork::V4(source) = pods else { return None };
-    let uplink = host.uplink()?;
-    let rejecter = |to| firewall::rejecting_chain(ruleset, &Connection { source, from, to });
-    let chain = rejecter(Some(uplink))?;
-    let everything = rejecter(None);
-    let cause = match &everything {
-        Some(chain) => {
-            format!("{chain} rejects every TCP connection that a pod opens through this node")
-        }
-        None => {
-            format!("{chain} rejects the TCP connections that pods open through {}", uplink.name)
-        }
-    };
-    let remedy = format!(
-        "allow forwarding from {pods} and to it, ahead of any rule that rejects; under firewalld, \
-         run `firewall-cmd --permanent --zone=trusted --add-source={pods}` and reload it"
-    );
-    Some(
-        Finding::new(Id::FirewallRejects, place.clone(), cause, remedy)
-            .error_if(everything.is_some()),
-    )
 }
 
 fn is_on(key: &str) -> bool {

@@ -8,6 +8,7 @@ mod addresses;
 mod configs;
 mod entries;
 mod finding;
+mod firewall;
 mod forwarding;
 mod given;
 mod host;

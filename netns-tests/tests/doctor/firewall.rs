@@ -1,6 +1,6 @@
 //! Doctor's reading of firewall rules, held against what the kernel does with a pod's connection.
 
-use cni_shim_lab::traffic::NEIGHBOUR;
+use cni_shim_lab::traffic::{NEIGHBOUR, NODE, Protocol::Tcp, Server, probe, reach};
 use cni_shim_lab::{Netns, Test, sh};
 use serde_json::json;
 
@@ -21,7 +21,8 @@ use Effect::{Blocks, BlocksAll, Harmless};
 pub fn all() -> Vec<Outage> {
     let iptables = ["iptables-nft", "iptables-legacy"].map(|it| Test::case(iptables_rules, it));
     let others = [Test::new(nftables_rules), Test::new(the_firewall_plugin_opens_a_closed_chain)];
-    outages("firewall-rejects", iptables.into_iter().chain(others))
+    let input = ["iptables-nft", "iptables-legacy", "nft"].map(|it| Test::case(pods_need_the_api_server, it));
+    outages("firewall-rejects", iptables.into_iter().chain(others).chain(input))
 }
 
 fn iptables_rules(iptables: &str) {
@@ -111,6 +112,29 @@ fn assert_effect(site: &Site, pod: &Netns, script: &str, effect: Effect, chain: 
     };
     assert_cut_off(pod, NEIGHBOUR);
     site.assert_finds(&format!("{severity} firewall-rejects"), &[chain, "10.42.0.0/24"]);
+}
+
+fn pods_need_the_api_server(tool: &str) {
+    let site = Site::new();
+    let pod = site.pod("pod");
+    let allow = |port: u16| match tool {
+        "nft" => sh(format!("nft add rule ip wall in tcp dport {{ 22, {port} }} accept")),
+        _ => sh(format!("{tool} -A INPUT -p tcp --dport {port} -j ACCEPT")),
+    };
+    match tool {
+        "nft" => sh("nft 'table ip wall { chain in { type filter hook input priority 0; policy drop; }; }'"),
+        _ => sh(format!("{tool} -P INPUT DROP")),
+    };
+    allow(443);
+    // On a worker node, pods do not call the node itself.
+    site.assert_silent();
+
+    let _server = Server::start("api", &Netns::host(), 6443);
+    assert_eq!(probe(&pod, Tcp, (NODE, 6443)), None);
+    site.assert_finds("warning firewall-rejects", &["API server", "6443"]);
+    allow(6443);
+    reach(&pod, Tcp, (NODE, 6443));
+    site.assert_silent();
 }
 
 fn the_firewall_plugin_opens_a_closed_chain() {

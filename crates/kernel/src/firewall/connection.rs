@@ -2,23 +2,52 @@
 
 use ipnetwork::Ipv4Network;
 
-use super::Truth;
+use super::{Truth, number};
 use crate::rtnl::Link;
 
 /// The bit of a new connection in a conntrack state.
 const STATE_NEW: u16 = 8;
 
-/// The first packet of a TCP connection from some pod, to an unknown address and port.
+/// The first packet of a TCP connection from any pod of a subnet.
 pub struct Connection<'a> {
     pub source: Ipv4Network,
     /// The link on which it enters the node.
     pub from: &'a Link,
-    /// With a link, this is a plain connection that leaves by it. Without one, it may leave by any
-    /// link, carry any mark, and be addressed to a Service.
-    pub to: Option<&'a Link>,
+    pub to: Destination<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Destination<'a> {
+    /// Any address and port behind this link. The packet has no mark, and is not for a Service.
+    Behind(&'a Link),
+    /// Anything that the node forwards to. The packet may have any mark, and be for a Service.
+    Anywhere,
+    /// This port of the node itself, directly or through a Service. The packet has no mark.
+    Node(u16),
 }
 
 impl Connection<'_> {
+    /// The `NF_INET_*` hook whose chains decide, and the name of its chain in iptables.
+    pub(super) fn hook(&self) -> (libc::c_int, &'static str) {
+        match self.to {
+            Destination::Node(_) => (libc::NF_INET_LOCAL_IN, "INPUT"),
+            _ => (libc::NF_INET_FORWARD, "FORWARD"),
+        }
+    }
+
+    pub(super) fn outgoing_link(&self) -> Option<&Link> {
+        if let Destination::Behind(link) = self.to { Some(link) } else { None }
+    }
+
+    fn port(&self) -> Option<u16> {
+        if let Destination::Node(port) = self.to { Some(port) } else { None }
+    }
+
+    pub(super) fn tcp_header(&self, offset: usize, length: usize) -> Bits {
+        let port = self.port().into_iter().flat_map(u16::to_be_bytes).map(Byte::exactly);
+        Bits([Byte::UNKNOWN; 2].into_iter().chain(port).skip(offset).take(length).collect())
+    }
+
     pub(super) fn ip_header(&self, offset: usize, length: usize) -> Bits {
         let mut header = vec![Byte::UNKNOWN; 12];
         header[9] = Byte::exactly(libc::IPPROTO_TCP as u8);
@@ -28,7 +57,7 @@ impl Connection<'_> {
     }
 
     pub(super) fn mark(&self) -> Bits {
-        self.to.map(|_| Bits::exactly(&[0; 4])).unwrap_or_default()
+        if matches!(self.to, Destination::Anywhere) { Bits::default() } else { Bits::exactly(&[0; 4]) }
     }
 
     pub(super) fn conntrack_state(&self) -> Bits {
@@ -37,7 +66,7 @@ impl Connection<'_> {
 
     pub(super) fn conntrack_status(&self) -> Bits {
         const DESTINATION_NAT: u32 = 1 << 5;
-        let known = if self.to.is_some() { DESTINATION_NAT } else { 0 };
+        let known = if self.outgoing_link().is_some() { DESTINATION_NAT } else { 0 };
         Bits(known.to_ne_bytes().map(|known| Byte { value: 0, known }).into())
     }
 
@@ -47,9 +76,20 @@ impl Connection<'_> {
             "comment" => Some(Truth::Yes),
             "conntrack" => conntrack_match(settings),
             "mark" => self.mark_match(settings),
+            "tcp" => self.tcp_match(settings),
             _ => None,
         };
         judged.unwrap_or(Truth::Maybe)
+    }
+
+    /// `struct xt_tcp`: the ranges of the source port and of the destination port, three bytes of
+    /// options and flags, and which of these to invert.
+    fn tcp_match(&self, settings: &[u8]) -> Option<Truth> {
+        let (first, last) = (number(settings, 4)?, number(settings, 6)?);
+        let port = Truth::from((first..=last).contains(&self.port()?));
+        let tests_only_port = settings.get(..4)? == [0, 0, 255, 255] && settings.get(8..12)? == [0; 4];
+        let others = if tests_only_port { Truth::Yes } else { Truth::Maybe };
+        Some(port.inverted_if(settings.get(11)? & 2 != 0).min(others))
     }
 
     /// `struct xt_mark_mtinfo1`: the mark, a mask, and whether to invert.
@@ -63,7 +103,7 @@ impl Connection<'_> {
 fn conntrack_match(settings: &[u8]) -> Option<Truth> {
     const TESTS_STATE: u16 = 1;
     const STATE_DNAT: u16 = 1 << 7;
-    let field = |offset: usize| Some(u16::from_ne_bytes(*settings.get(offset..)?.first_chunk()?));
+    let field = |offset| number(settings, offset);
     let (tested, inverted, states) = (field(146)?, field(148)?, field(150)?);
     let state = match states {
         _ if tested & TESTS_STATE == 0 => return None,

@@ -1,4 +1,4 @@
-//! The FORWARD chain of iptables-legacy. A chain is known by the offset of its first rule.
+//! The filter table of iptables-legacy. A chain is known by the offset of its first rule.
 
 use super::connection::Bits;
 use super::{Action, Connection, Rule, Truth, Walk, iptables_target};
@@ -20,19 +20,20 @@ const VERDICT_RETURN: i32 = -libc::NF_REPEAT - 1;
 
 pub fn rejecting_chain(connection: &Connection) -> Option<String> {
     let table = iptables::legacy_table(Family::V4, "filter")?;
+    let (hook, name) = connection.hook();
     // A built-in chain's policy is its last rule. After an explicit RETURN it counts as accepting.
     let rejects =
-        Walk::rejects(forward_chain(&table)?, false, |start| chain(&table, *start, connection));
-    rejects.then(|| "chain FORWARD of iptables-legacy".into())
+        Walk::rejects(base_chain(&table, hook)?, false, |start| chain(&table, *start, connection));
+    rejects.then(|| format!("chain {name} of iptables-legacy"))
 }
 
 /// The kernel notes in each rule which hooks lead to it, and the built-in chains come first.
-fn forward_chain(table: &[u8]) -> Option<usize> {
+fn base_chain(table: &[u8], hook: libc::c_int) -> Option<usize> {
     let mut offset = 0;
     loop {
         let entry = table.get(offset..)?;
         let hooks = u32::from_ne_bytes(*entry.get(HOOKS_OFFSET..)?.first_chunk()?);
-        if hooks & 1 << libc::NF_INET_FORWARD != 0 {
+        if hooks & 1 << hook != 0 {
             return Some(offset);
         }
         offset += number(entry, LENGTH_OFFSET)?.max(ENTRY_LEN);
@@ -83,17 +84,16 @@ fn basic_conditions(ip: &[u8; 84], connection: &Connection) -> Truth {
         let value = Vec::from_iter(ip[value..].iter().zip(mask).map(|(value, mask)| value & mask));
         bits.and(mask).equals(&value)
     };
-    let truth = |holds: bool| if holds { Truth::Yes } else { Truth::No };
     let protocol = i32::from(u16::from_ne_bytes([ip[80], ip[81]]));
     let (only_fragments, inverted) = (ip[FLAGS_OFFSET] & 1 != 0, ip[FLAGS_OFFSET + 1]);
     // Each condition comes with the bit that inverts it.
     let conditions = [
         (masked(Bits::name_of(Some(connection.from)), 16, 48, 16), 0x01),
-        (masked(Bits::name_of(connection.to), 32, 64, 16), 0x02),
+        (masked(Bits::name_of(connection.outgoing_link()), 32, 64, 16), 0x02),
         (masked(connection.ip_header(12, 4), 0, 8, 4), 0x08),
         (masked(connection.ip_header(16, 4), 4, 12, 4), 0x10),
-        (truth(!only_fragments), 0x20),
-        (truth(protocol == 0 || protocol == libc::IPPROTO_TCP), 0x40),
+        (Truth::from(!only_fragments), 0x20),
+        (Truth::from(protocol == 0 || protocol == libc::IPPROTO_TCP), 0x40),
     ];
     let conditions = conditions.map(|(truth, bit)| truth.inverted_if(inverted & bit != 0));
     conditions.into_iter().fold(Truth::Yes, Truth::min)
@@ -108,5 +108,5 @@ fn extension(bytes: &[u8]) -> Option<(&str, &[u8], &[u8])> {
 }
 
 fn number(bytes: &[u8], offset: usize) -> Option<usize> {
-    Some(u16::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?).into())
+    super::number(bytes, offset).map(usize::from)
 }

@@ -1,6 +1,6 @@
-//! Predicts whether the node's firewall rejects the connections that pods open through it.
+//! Predicts whether the node's firewall rejects the connections that pods open.
 //!
-//! The rules of the forward hook are followed for a [`Connection`], of which only some facts are
+//! The rules are followed for a [`Connection`], of which only some facts are
 //! known. A condition on any other fact may or may not hold, and both ways are followed. A chain
 //! counts as rejecting only if every way ends in a drop or a reject. No packet is sent.
 
@@ -11,11 +11,11 @@ mod nft;
 use std::collections::HashMap;
 use std::hash::Hash;
 
-pub use connection::Connection;
+pub use connection::{Connection, Destination};
 
 use crate::nftables::Ruleset;
 
-/// The first forward chain that rejects every such connection. Rules that cannot be read reject
+/// The first base chain that rejects every such connection. Rules that cannot be read reject
 /// nothing.
 pub fn rejecting_chain(ruleset: &Ruleset, connection: &Connection) -> Option<String> {
     nft::rejecting_chain(ruleset, connection).or_else(|| legacy::rejecting_chain(connection))
@@ -27,6 +27,12 @@ enum Truth {
     No,
     Maybe,
     Yes,
+}
+
+impl From<bool> for Truth {
+    fn from(holds: bool) -> Self {
+        if holds { Self::Yes } else { Self::No }
+    }
 }
 
 impl Truth {
@@ -112,6 +118,11 @@ where
         }
         Fate::MayReturn
     }
+}
+
+/// A 16-bit field of one of iptables' structs.
+fn number(bytes: &[u8], offset: usize) -> Option<u16> {
+    Some(u16::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
 }
 
 /// The action of an iptables target that is not a plain verdict, if it has an effect.

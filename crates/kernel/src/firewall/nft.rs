@@ -1,4 +1,4 @@
-//! The forward chains of nftables, which include those of iptables-nft.
+//! The chains of nftables, which include those of iptables-nft.
 //!
 //! A rule is a list of expressions, which load facts into registers, compare them, and give a verdict.
 
@@ -33,7 +33,7 @@ pub fn rejecting_chain(ruleset: &Ruleset, connection: &Connection) -> Option<Str
         let chains = ruleset.dump(libc::NFT_MSG_GETCHAIN, family, &[]).ok()?;
         chains.iter().find_map(|chain| {
             let hook = number(attribute(chain, NFTA_CHAIN_HOOK)?, NFTA_HOOK_HOOKNUM);
-            hook.filter(|hook| *hook == libc::NF_INET_FORWARD)?;
+            hook.filter(|hook| *hook == connection.hook().0)?;
             let name = string(chain, NFTA_CHAIN_NAME)?;
             let table = Table { ruleset, family, name: string(chain, NFTA_CHAIN_TABLE)? };
             let drops = number(chain, NFTA_CHAIN_POLICY) == Some(libc::NF_DROP);
@@ -120,9 +120,13 @@ impl Run<'_> {
             "ct" => self.load(number(data, 1)?, self.conntrack(number(data, 2)?)),
             "payload" => {
                 let [register, base, offset, length] = [1, 2, 3, 4].map(|kind| number(data, kind));
-                let bits = self.connection.ip_header(offset? as usize, length? as usize);
-                let is_ip = base? == libc::NFT_PAYLOAD_NETWORK_HEADER;
-                self.load(register?, if is_ip { bits } else { Bits::default() });
+                let (offset, length) = (offset? as usize, length? as usize);
+                let bits = match base? {
+                    libc::NFT_PAYLOAD_NETWORK_HEADER => self.connection.ip_header(offset, length),
+                    libc::NFT_PAYLOAD_TRANSPORT_HEADER => self.connection.tcp_header(offset, length),
+                    _ => Bits::default(),
+                };
+                self.load(register?, bits);
             }
             "bitwise" => {
                 let (source, mask, xor) = (number(data, 1)?, value(data, 4)?, value(data, 5)?);
@@ -181,7 +185,7 @@ impl Run<'_> {
     }
 
     fn meta(&self, key: i32) -> Bits {
-        let Connection { from, to, .. } = *self.connection;
+        let (from, to) = (self.connection.from, self.connection.outgoing_link());
         match key {
             libc::NFT_META_IIF => Bits::index_of(Some(from)),
             libc::NFT_META_OIF => Bits::index_of(to),
