@@ -15,7 +15,13 @@ use super::{Finding, Id, Place};
 const API_PORT: u16 = 6443;
 
 /// Judges the connections of the subnet `pods`, which enter the node on `from`.
-pub fn check(host: &Host, ruleset: &Ruleset, from: &Link, pods: IpNetwork, place: &Place) -> Vec<Finding> {
+pub fn check(
+    host: &Host,
+    ruleset: &Ruleset,
+    from: &Link,
+    pods: IpNetwork,
+    place: &Place,
+) -> Vec<Finding> {
     let IpNetwork::V4(source) = pods else { return Vec::new() };
     let rejecter = |to| firewall::rejecting_chain(ruleset, &Connection { source, from, to });
     let finding = |cause: String, what_to_allow: String| {
@@ -33,17 +39,25 @@ pub fn check(host: &Host, ruleset: &Ruleset, from: &Link, pods: IpNetwork, place
     {
         findings.push(match rejecter(Destination::Anywhere) {
             Some(chain) => {
-                let cause = format!("{chain} rejects every TCP connection that a pod opens through this node");
+                let cause = format!(
+                    "{chain} rejects every TCP connection that a pod opens through this node"
+                );
                 finding(cause, forwarding()).error()
             }
             None => {
-                let cause = format!("{chain} rejects the TCP connections that pods open through {}", uplink.name);
+                let cause = format!(
+                    "{chain} rejects the TCP connections that pods open through {}",
+                    uplink.name
+                );
                 finding(cause, forwarding())
             }
         });
     }
-    if let Some(chain) = rejecter(Destination::Node(API_PORT)).filter(|_| is_listened_on(API_PORT)) {
-        let cause = format!("{chain} rejects the pods' connections to this node's API server, on port {API_PORT}");
+    if let Some(chain) = rejecter(Destination::Node(API_PORT)).filter(|_| is_listened_on(API_PORT))
+    {
+        let cause = format!(
+            "{chain} rejects the pods' connections to this node's API server, on port {API_PORT}"
+        );
         findings.push(finding(cause, format!("input from {pods}")));
     }
     findings
@@ -55,10 +69,13 @@ fn is_listened_on(port: u16) -> bool {
     ["/proc/self/net/tcp6", "/proc/self/net/tcp"].into_iter().flat_map(File::open).any(|file| {
         let lines = BufReader::new(file).lines().map_while(Result::ok).skip(1);
         // Listeners come first, and a busy node has very many connections after them.
-        let mut listeners = lines.take_while(|line| line.split_whitespace().nth(3) == Some(LISTENING));
+        let mut listeners =
+            lines.take_while(|line| line.split_whitespace().nth(3) == Some(LISTENING));
         let wanted = format!(":{port:04X}");
         listeners.any(|line| {
-            line.split_whitespace().nth(1).is_some_and(|local| local.trim_start_matches('0') == wanted)
+            line.split_whitespace()
+                .nth(1)
+                .is_some_and(|local| local.trim_start_matches('0') == wanted)
         })
     })
 }

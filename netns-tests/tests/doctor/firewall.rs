@@ -21,7 +21,8 @@ use Effect::{Blocks, BlocksAll, Harmless};
 pub fn all() -> Vec<Outage> {
     let iptables = ["iptables-nft", "iptables-legacy"].map(|it| Test::case(iptables_rules, it));
     let others = [Test::new(nftables_rules), Test::new(the_firewall_plugin_opens_a_closed_chain)];
-    let input = ["iptables-nft", "iptables-legacy", "nft"].map(|it| Test::case(pods_need_the_api_server, it));
+    let input = ["iptables-nft", "iptables-legacy", "nft"]
+        .map(|it| Test::case(pods_need_the_api_server, it));
     outages("firewall-rejects", iptables.into_iter().chain(others).chain(input))
 }
 
@@ -122,7 +123,9 @@ fn pods_need_the_api_server(tool: &str) {
         _ => sh(format!("{tool} -A INPUT -p tcp --dport {port} -j ACCEPT")),
     };
     match tool {
-        "nft" => sh("nft 'table ip wall { chain in { type filter hook input priority 0; policy drop; }; }'"),
+        "nft" => sh(
+            "nft 'table ip wall { chain in { type filter hook input priority 0; policy drop; }; }'",
+        ),
         _ => sh(format!("{tool} -P INPUT DROP")),
     };
     allow(443);

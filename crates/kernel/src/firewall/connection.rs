@@ -57,7 +57,11 @@ impl Connection<'_> {
     }
 
     pub(super) fn mark(&self) -> Bits {
-        if matches!(self.to, Destination::Anywhere) { Bits::default() } else { Bits::exactly(&[0; 4]) }
+        if matches!(self.to, Destination::Anywhere) {
+            Bits::default()
+        } else {
+            Bits::exactly(&[0; 4])
+        }
     }
 
     pub(super) fn conntrack_state(&self) -> Bits {
@@ -87,7 +91,8 @@ impl Connection<'_> {
     fn tcp_match(&self, settings: &[u8]) -> Option<Truth> {
         let (first, last) = (number(settings, 4)?, number(settings, 6)?);
         let port = Truth::from((first..=last).contains(&self.port()?));
-        let tests_only_port = settings.get(..4)? == [0, 0, 255, 255] && settings.get(8..12)? == [0; 4];
+        let tests_only_port =
+            settings.get(..4)? == [0, 0, 255, 255] && settings.get(8..12)? == [0; 4];
         let others = if tests_only_port { Truth::Yes } else { Truth::Maybe };
         Some(port.inverted_if(settings.get(11)? & 2 != 0).min(others))
     }

@@ -123,7 +123,9 @@ impl Run<'_> {
                 let (offset, length) = (offset? as usize, length? as usize);
                 let bits = match base? {
                     libc::NFT_PAYLOAD_NETWORK_HEADER => self.connection.ip_header(offset, length),
-                    libc::NFT_PAYLOAD_TRANSPORT_HEADER => self.connection.tcp_header(offset, length),
+                    libc::NFT_PAYLOAD_TRANSPORT_HEADER => {
+                        self.connection.tcp_header(offset, length)
+                    }
                     _ => Bits::default(),
                 };
                 self.load(register?, bits);
