@@ -37,6 +37,7 @@ mod netns;
 pub mod network;
 pub mod node;
 mod process;
+pub mod records;
 mod shim;
 pub mod traffic;
 pub mod workspace;
