@@ -16,6 +16,8 @@ pub struct Plugin {
     pub family: Option<String>,
     /// The daemon whose version the plugin must match.
     pub daemon: Option<String>,
+    /// Its installer watches the file, and copies it back as soon as it changes.
+    pub watched: bool,
     pub delegates: Delegates,
     pub ranges: Option<Ranges>,
     pub node: Vec<Requirement>,
@@ -115,6 +117,10 @@ pub fn get(name: &str) -> Option<&'static Plugin> {
 /// Whether a provider's daemon makes the link of this name, to reach the pods of other nodes.
 pub fn is_tunnel(link: &str) -> bool {
     CATALOG.values().any(|plugin| plugin.tunnels.contains_key(link))
+}
+
+pub fn is_watched(name: &str) -> bool {
+    get(name).is_some_and(|known| known.watched)
 }
 
 #[cfg(test)]

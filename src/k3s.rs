@@ -25,15 +25,6 @@ pub struct Release {
     pub bin: PathBuf,
 }
 
-impl Release {
-    /// The plugins that it bundles.
-    pub fn plugins(&self) -> BTreeSet<PluginName> {
-        let paths = fs::read_dir(&self.bin).into_iter().flatten().flatten().map(|it| it.path());
-        let bundled = paths.filter(|path| is_bundled(path));
-        bundled.filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect()
-    }
-}
-
 impl K3s {
     /// In the middle of an upgrade `current` is absent or dangling, and the lock is what remains.
     pub fn beside(stable_dir: &Path) -> Option<Self> {
@@ -91,4 +82,25 @@ pub fn short_hash(bin: &Path) -> Option<String> {
     let name = bin.parent()?.file_name()?.to_str()?;
     let is_hash = name.bytes().all(|byte| byte.is_ascii_hexdigit());
     Some(name.chars().take(if is_hash { 7 } else { 32 }).collect())
+}
+
+/// The plugins that the release with this `bin` bundles.
+pub fn bundled_plugins(bin: &Path) -> BTreeSet<PluginName> {
+    names_in(bin, is_bundled)
+}
+
+/// The names in a release's `bin` that may be add-ons.
+pub fn add_ons(bin: &Path) -> BTreeSet<PluginName> {
+    names_in(bin, is_add_on)
+}
+
+fn names_in(bin: &Path, is_wanted: fn(&Path) -> bool) -> BTreeSet<PluginName> {
+    let paths = fs::read_dir(bin).into_iter().flatten().flatten().map(|file| file.path());
+    let wanted = paths.filter(|path| is_wanted(path));
+    wanted.filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect()
+}
+
+/// The `bin` of the release that one of k3s's links leads to, if that release is still there.
+pub fn bin_behind(link: &Path) -> Option<PathBuf> {
+    Some(link.canonicalize().ok()?.parent()?.into())
 }

@@ -1,8 +1,8 @@
 //! Checks a table against everything that the node's network configurations would run.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::path::PathBuf;
+use std::{fmt, slice};
 
 use cni_shim_entry::layout::COMMAND;
 use serde::Serialize;
@@ -32,6 +32,8 @@ pub enum Kind {
     UnspokenVersion,
     /// Its build refuses an option.
     UnsupportedOption,
+    /// Its build could not be asked about the options.
+    Unchecked,
 }
 
 impl fmt::Display for Problem {
@@ -45,6 +47,7 @@ impl fmt::Display for Problem {
 type Objection = (Kind, String, String);
 
 /// A stable directory as it is, or as a change would leave it.
+#[derive(Clone, Copy)]
 pub struct View<'a> {
     pub store: &'a Store,
     pub table: &'a Table,
@@ -81,12 +84,19 @@ impl View<'_> {
             ));
         }
         match verify::objection(&(self.locate)(&name, build), build, &need.config) {
-            Some(objection) => Err((
+            Ok(Some(objection)) => Err((
                 Kind::UnsupportedOption,
                 format!("{name} of {bundle} refuses this configuration ({objection})"),
                 format!("drop the option, or keep another bundle's {name} with --only"),
             )),
-            None => Ok(()),
+            Ok(None) => Ok(()),
+            Err(error) => Err((
+                Kind::Unchecked,
+                format!(
+                    "{name} of {bundle} could not be asked about this configuration ({error:#})"
+                ),
+                "try again".into(),
+            )),
         }
     }
 
@@ -151,9 +161,37 @@ impl View<'_> {
     }
 }
 
-/// Splits the problems after a change into those that it would cause and those already there.
-pub fn newly_caused(before: &[Problem], after: Vec<Problem>) -> (Vec<Problem>, Vec<Problem>) {
-    let is_old =
-        |it: &Problem| before.iter().any(|old| old.file == it.file && old.plugin == it.plugin);
-    after.into_iter().partition(|problem| !is_old(problem))
+/// The problems after a change: first those that it would cause or make worse, then the rest.
+pub fn compare(before: &View, after: &View, needs: &[Need]) -> (Vec<Problem>, Vec<Problem>) {
+    let (mut new, mut old) = (Vec::new(), Vec::new());
+    for need in needs {
+        let Some(problem) = after.problems(slice::from_ref(need)).pop() else { continue };
+        let list = if is_old(before, after, need, problem.kind) { &mut old } else { &mut new };
+        if !list.contains(&problem) {
+            list.push(problem);
+        }
+    }
+    (new, old)
+}
+
+/// Whether pods fared no better before the change than they do with a problem of this kind.
+fn is_old(before: &View, after: &View, need: &Need, kind: Kind) -> bool {
+    let (Ok(Some((name, _, was))), Ok(Some((_, _, build)))) =
+        (before.resolve(need), after.resolve(need))
+    else {
+        return before.check(need).is_err_and(|(kind, ..)| kind.fails_every_pod());
+    };
+    let objection = |view: &View, build| {
+        verify::objection(&(view.locate)(&name, build), build, &need.config).ok()
+    };
+    was.digest == build.digest
+        || before.check(need).is_err_and(|(kind, ..)| kind.fails_every_pod())
+        // A refused option may stop only some pods, so only the very same refusal is no worse.
+        || kind == Kind::UnsupportedOption && objection(before, was).flatten().is_some_and(|it| Some(Some(it)) == objection(after, build))
+}
+
+impl Kind {
+    fn fails_every_pod(self) -> bool {
+        matches!(self, Self::Unresolved | Self::UnspokenVersion)
+    }
 }

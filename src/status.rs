@@ -136,7 +136,7 @@ impl Status {
             retired,
             foreign,
             attachments: Attachments::read(store, &state),
-            tracing_until: state.tracing_until(),
+            tracing_until: state.tracing_until(Time::now()),
             warnings,
         })
     }

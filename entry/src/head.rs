@@ -8,6 +8,8 @@ use crate::sys::Access;
 use crate::text::{Fingerprint, Text, decimal, parse_decimal};
 
 pub const WIDTH: usize = 128;
+/// The most seconds for which calls are traced.
+pub const TRACE_MAX: u64 = 24 * 60 * 60;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Head {
@@ -15,7 +17,8 @@ pub struct Head {
     pub generation: u64,
     /// The fingerprint of what k3s's `current` link named at the last sync, if k3s is followed.
     pub followed: Option<Fingerprint>,
-    /// Calls are traced until this Unix time.
+    /// Calls are traced between these Unix times. The first is 0 if it is unknown.
+    pub trace_from: u64,
     pub trace_until: u64,
 }
 
@@ -27,16 +30,22 @@ impl Head {
         Self::decode(&line)
     }
 
+    pub fn is_tracing(&self, now: u64) -> bool {
+        let from = self.trace_from.max(self.trace_until.saturating_sub(TRACE_MAX));
+        (from..self.trace_until).contains(&now)
+    }
+
     pub fn decode(line: &[u8]) -> Result<Self, Fault> {
         let [format] = line::decode(0, line).ok_or(Fault::Damaged)?;
         if parse_decimal(format) != Some(FORMAT) {
             return Err(Fault::NewerFormat);
         }
         let fields = || {
-            let [_, generation, followed, trace_until] = line::decode(0, line)?;
+            let [_, generation, followed, trace_until, trace_from] = line::decode(0, line)?;
             Some(Self {
                 generation: parse_decimal(generation)?,
                 followed: followed.try_into().ok(),
+                trace_from: parse_decimal(trace_from).unwrap_or(0),
                 trace_until: parse_decimal(trace_until)?,
             })
         };
@@ -44,9 +53,9 @@ impl Head {
     }
 
     pub fn encode(&self) -> Option<[u8; WIDTH]> {
-        let numbers = [FORMAT, self.generation, self.trace_until].map(decimal);
-        let [format, generation, trace_until] = numbers.each_ref().map(Text::as_bytes);
+        let numbers = [FORMAT, self.generation, self.trace_until, self.trace_from].map(decimal);
+        let [format, generation, trace_until, trace_from] = numbers.each_ref().map(Text::as_bytes);
         let followed = self.followed.as_ref().map_or(ABSENT, |followed| followed);
-        line::encode(0, &[format, generation, followed, trace_until])
+        line::encode(0, &[format, generation, followed, trace_until, trace_from])
     }
 }

@@ -7,12 +7,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use crate::call::Call;
-use crate::layout::MARK;
+use crate::layout::{ENTRY_MAX, MARK};
 use crate::route::Lookup;
 use crate::site::Site;
-
-/// No entry is larger, not even a portable one with a static libc.
-const ENTRY_MAX: u64 = 2 << 20;
 
 /// The bytes that an entry of any release holds, and so `cni-shim` itself too.
 pub fn mark() -> Vec<u8> {

@@ -27,6 +27,9 @@ pub const SERVE_FLAG: &core::ffi::CStr = c"--serve-entry";
 /// The longest plugin name.
 pub const NAME_MAX: usize = 128;
 
+/// No entry is larger, not even a portable one with a static libc.
+pub const ENTRY_MAX: u64 = 2 << 20;
+
 /// Every entry holds this text in upper case. It is lower case here so that a program which looks
 /// for the mark does not carry it.
 pub const MARK: [u8; 32] = *b"cni-shim entry, mark 7c1e94b05a3";

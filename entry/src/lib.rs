@@ -22,6 +22,7 @@ mod program;
 pub mod record;
 pub mod route;
 pub mod site;
+pub mod successor;
 #[allow(unsafe_code)]
 pub mod sys;
 pub mod table;

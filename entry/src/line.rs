@@ -32,17 +32,17 @@ pub fn encode<const WIDTH: usize>(seed: u64, fields: &[&[u8]]) -> Option<[u8; WI
     Some(line)
 }
 
-/// The first `COUNT` fields of an intact line. A later release may add more after them.
+/// The first `COUNT` fields of an intact line. A later release may add more after them, and those
+/// that an earlier one did not write are [`ABSENT`].
 pub fn decode<const COUNT: usize>(seed: u64, line: &[u8]) -> Option<[&[u8]; COUNT]> {
     let (checksum, rest) = line.strip_suffix(b"\n")?.split_first_chunk::<CHECKSUM>()?;
     let body = rest.trim_ascii_end();
     if *checksum != fingerprint(seed, body) {
         return None;
     }
-    let mut words = body.split(|byte| *byte == b' ').skip(1);
     let mut fields = [ABSENT; COUNT];
-    for field in &mut fields {
-        *field = words.next()?;
+    for (field, word) in fields.iter_mut().zip(body.split(|byte| *byte == b' ').skip(1)) {
+        *field = word;
     }
     Some(fields)
 }

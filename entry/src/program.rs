@@ -5,6 +5,7 @@ use crate::call::{Call, Verb};
 use crate::layout::{COMMAND, SERVE_FLAG};
 use crate::route::{self, Fault, Lookup};
 use crate::site::Site;
+use crate::successor;
 use crate::sys::{self, Access, File, Process};
 use crate::text::{Text, decimal};
 
@@ -25,6 +26,7 @@ pub fn main(process: &Process) -> i32 {
         hand_over(site, process);
     }
     let fault = route.pick().map_or_else(|fault| fault, |pick| pick.exec(site, process));
+    successor::exec(site, process.path(), process);
     hand_over(site, process);
 
     if let (Verb::Del, Some(_), Ok(active)) = (call.verb(), route.held, route.active) {

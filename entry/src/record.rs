@@ -8,7 +8,7 @@ use crate::layout::ATTACHMENTS;
 use crate::line::{self, ABSENT};
 use crate::site::Site;
 use crate::sys::{self, Access, Errno, File, Lock};
-use crate::text::{Text, decimal, parse_decimal};
+use crate::text::{Text, decimal, fingerprint, parse_decimal};
 
 pub const WIDTH: usize = 512;
 /// The most interfaces of one container that are recorded.
@@ -19,6 +19,8 @@ pub const DEL_GRACE: u64 = 300;
 const SETUP_WINDOW: u64 = 300;
 /// How often a locked file is tried, a millisecond apart, before the call goes on without it.
 const LOCK_TRIES: u32 = 1000;
+/// How many digits of a name's fingerprint are its tag.
+const TAG: usize = 4;
 
 /// One attachment.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,6 +37,8 @@ pub struct Record {
     pub pod: Text<192>,
     /// Empty if unknown.
     pub netns: Text<208>,
+    /// A tag for each name whose entry has served an ADD of it. Empty if unknown.
+    pub passed: Text<{ 16 * TAG + 1 }>,
 }
 
 impl Record {
@@ -51,6 +55,19 @@ impl Record {
             refused: false,
             pod,
             netns: Text::of(call.netns).unwrap_or_default(),
+            passed: Text::new(),
+        }
+    }
+
+    /// Whether the entry `name` has served an ADD of it, or that is unknown.
+    pub fn may_have_passed(&self, name: &[u8]) -> bool {
+        let (tags, tag) = (self.passed.as_bytes(), fingerprint(0, name));
+        tags.is_empty() || tags.chunks(TAG).any(|known| tag.ends_with(known))
+    }
+
+    pub fn note_passing(&mut self, name: &[u8]) {
+        if self.passed.push(&fingerprint(0, name)[16 - TAG..]).as_c_str().is_none() {
+            self.passed = Text::new();
         }
     }
 
@@ -68,7 +85,8 @@ impl Record {
         fn optional<const N: usize>(field: &[u8]) -> Text<N> {
             Text::of(field).filter(|_| field != ABSENT).unwrap_or_default()
         }
-        let [interface, generation, added, deleted, outcome, pod, netns] = line::decode(0, line)?;
+        let [interface, generation, added, deleted, outcome, pod, netns, passed] =
+            line::decode(0, line)?;
         Some(Self {
             interface: Text::of(interface)?,
             generation: parse_decimal(generation)?,
@@ -77,24 +95,26 @@ impl Record {
             refused: outcome == b"refused",
             pod: optional(pod),
             netns: optional(netns),
+            passed: optional(passed),
         })
     }
 
     fn encode(&self) -> Option<[u8; WIDTH]> {
         let optional = |field| if line::is_field(field) { field } else { ABSENT };
         let deleted = self.deleted.map(decimal).unwrap_or_default();
-        line::encode(
-            0,
-            &[
-                self.interface.as_bytes(),
-                decimal(self.generation).as_bytes(),
-                decimal(self.added).as_bytes(),
-                optional(deleted.as_bytes()),
-                if self.refused { b"refused" } else { b"served" },
-                optional(self.pod.as_bytes()),
-                optional(self.netns.as_bytes()),
-            ],
-        )
+        let (generation, added) = (decimal(self.generation), decimal(self.added));
+        let fields = [
+            self.interface.as_bytes(),
+            generation.as_bytes(),
+            added.as_bytes(),
+            optional(deleted.as_bytes()),
+            if self.refused { b"refused" } else { b"served" },
+            optional(self.pod.as_bytes()),
+            optional(self.netns.as_bytes()),
+            optional(self.passed.as_bytes()),
+        ];
+        // With a very long name and path there is no room for the tags.
+        line::encode(0, &fields).or_else(|| line::encode(0, fields.split_last()?.1))
     }
 }
 
@@ -184,6 +204,23 @@ impl Records {
 pub fn read(site: &mut Site, call: &Call) -> Option<Record> {
     let records = open_for(site, call, Access::Read)?;
     Some(records.find(call.interface)?.1)
+}
+
+/// Like [`read`], for an ADD: the record also learns that this entry has served it.
+pub fn read_for_add(site: &mut Site, call: &Call) -> Option<Record> {
+    let records =
+        match call.has_attachment().then(|| Records::open(site, call.container, Access::Update))? {
+            Err(Errno::MISSING | Errno::BUSY) => return None,
+            // The disk may be read-only.
+            Err(_) => return read(site, call),
+            Ok(records) => records,
+        };
+    let (number, mut record) = records.find(call.interface)?;
+    if !record.may_have_passed(site.name().as_bytes()) {
+        record.note_passing(site.name().as_bytes());
+        let _ = records.write(number, &record);
+    }
+    Some(record)
 }
 
 /// Changes the record of a call's attachment, if it has one and the disk allows.

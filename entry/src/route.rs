@@ -1,7 +1,7 @@
 //! Which build serves a call. The entry and the slow path both decide here.
 //!
-//! [`Lookup::begin`] only reads. [`Lookup::errands`] says what `cni-shim` should do first, and
-//! [`Lookup::settle`] records the call and gives its [`Route`].
+//! [`Lookup::begin`] reads the store, and can be repeated. [`Lookup::errands`] says what `cni-shim`
+//! should do first, and [`Lookup::settle`] records the call and gives its [`Route`].
 
 use core::ffi::CStr;
 
@@ -144,7 +144,8 @@ impl Lookup {
         let (head, active) = open_active(site);
         let is_add = call.verb() == Verb::Add;
         let counts = |it: &Record| if is_add { it.takes_more_adds() } else { !it.has_expired(now) };
-        let record = record::read(site, call);
+        let record =
+            if is_add { record::read_for_add(site, call) } else { record::read(site, call) };
         let (held, is_live) = match record.as_ref().filter(|record| counts(record)) {
             Some(record) => (Some(record.generation), record.deleted.is_none()),
             None => (None, false),
@@ -161,7 +162,7 @@ impl Lookup {
         Errands {
             follow: may_follow && head.followed.is_some_and(|seen| k3s_moved(site, &seen)),
             sweep: self.tally.as_ref().is_some_and(|tally| tally.wants_sweep(self.now)),
-            trace: call.verb() != Verb::None && self.now < head.trace_until,
+            trace: call.verb() != Verb::None && head.is_tracing(self.now),
         }
     }
 
@@ -185,7 +186,8 @@ impl Lookup {
 
     fn record_add(&self, site: &mut Site, call: &Call) -> Option<u64> {
         let tally = self.tally.as_ref().filter(|tally| !tally.is_full())?;
-        let record = Record::new(call, self.head?.generation, self.now);
+        let mut record = Record::new(call, self.head?.generation, self.now);
+        record.note_passing(site.name().as_bytes());
         let records = Records::open(site, call.container, Access::Create).ok()?;
         if records.is_new() {
             tally.count_one();

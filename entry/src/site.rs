@@ -31,7 +31,8 @@ impl Site {
                 self.name = Text::of(name).filter(|_| is_identifier(name)).ok_or(Errno::INVALID)?;
                 return Ok(());
             }
-            self.follow_link()?;
+            // If the link has just been replaced, the next round sees what stands there now.
+            let _ = self.follow_link();
         }
         Err(Errno::TOO_LONG)
     }

@@ -103,9 +103,9 @@ proptest! {
 
     #[test]
     fn a_head_is_read_back_whole_or_not_at_all(
-        generation: u64, trace_until: u64, follows: bool, at: Index, byte: u8,
+        generation: u64, trace_from: u64, trace_until: u64, follows: bool, at: Index, byte: u8,
     ) {
-        let head = Head { generation, followed: follows.then_some([b'a'; 16]), trace_until };
+        let head = Head { generation, followed: follows.then_some([b'a'; 16]), trace_from, trace_until };
         let mut line = head.encode().unwrap();
         prop_assert_eq!(Head::decode(&line), Ok(head));
         *at.get_mut(&mut line) = byte;

@@ -1,43 +1,51 @@
 //! Where a change stages its files: in the locked store, or for a dry run in a temporary directory.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 use tempfile::TempDir;
 
-use super::Options;
+use super::{Options, Request};
 use crate::k3s;
+use crate::names::PluginName;
 use crate::source::Stage;
 use crate::store::Store;
 use crate::store::lock::Lock;
+use crate::store::top::Found;
 
 pub struct Workspace {
-    staging: PathBuf,
-    _held: (Option<Lock>, Option<TempDir>),
+    pub stage: Stage,
+    /// How each name in the stable directory looked when it was observed.
+    pub found: BTreeMap<PluginName, Found>,
+    _lock: Option<Lock>,
+    _temporary: Option<TempDir>,
 }
 
 impl Workspace {
-    pub fn open(options: &Options) -> Result<Self> {
+    pub fn open(options: &Options, request: &Request) -> Result<Self> {
         let store = &options.store;
-        check_mount(store.dir())?;
-        if !store.root().exists() {
-            check_place(store)?;
+        let (mut lock, mut temporary) = (None, None);
+        // With nothing to uninstall there is nothing to lock, and no need for a writable place.
+        if store.exists() || !matches!(request, Request::Uninstall) {
+            check_mount(store.dir())?;
+            if !store.root().exists() {
+                check_place(store)?;
+            }
+            if options.dry_run {
+                temporary = Some(temporary_dir()?);
+            } else {
+                lock = Some(Lock::take(store, options.patience)?);
+                // A newer cni-shim may have had the lock before.
+                Store::open(store.dir())?;
+            }
         }
-        if options.dry_run {
-            let temporary = temporary_dir()?;
-            return Ok(Self { staging: temporary.path().into(), _held: (None, Some(temporary)) });
-        }
-        let lock = Lock::take(store, options.patience)?;
-        // A newer cni-shim may have had the lock before.
-        Store::open(store.dir())?;
-        Ok(Self { staging: store.staging_dir(), _held: (Some(lock), None) })
-    }
-
-    pub fn stage(&self) -> Stage {
-        Stage::new(self.staging.clone())
+        let staging = temporary.as_ref().map_or(store.staging_dir(), |dir| dir.path().into());
+        let (stage, found) = (Stage::new(staging), BTreeMap::new());
+        Ok(Self { stage, found, _lock: lock, _temporary: temporary })
     }
 }
 

@@ -1,17 +1,17 @@
 //! `cni-shim attachments`.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::Result;
 use clap::{ArgGroup, Subcommand};
 use serde::Serialize;
 
 use super::args::Changing;
-use super::{Context, Exit, Report};
+use super::{Context, Exit, Report, change};
+use crate::change::report::Released;
+use crate::change::{Chosen, Request};
 use crate::names::Generation;
 use crate::store::attachments::Attachment;
-use crate::store::lock::{Lock, Patience};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -50,16 +50,6 @@ struct Listing {
     attachments: Vec<Attachment>,
 }
 
-#[derive(Serialize)]
-struct Released {
-    dir: PathBuf,
-    changed: bool,
-    dry_run: bool,
-    generation: Generation,
-    /// Each with the generation that it held.
-    released: Vec<Attachment>,
-}
-
 pub fn run(context: &Context, args: Args) -> Result<Exit> {
     if let Some(Command::Release(args)) = args.command {
         return release(context, args);
@@ -75,40 +65,14 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
 }
 
 fn release(context: &Context, args: Release) -> Result<Exit> {
-    let (store, dry_run) = (context.store()?, args.flags.dry_run);
-    // The active generation must stay that until the records name it.
-    let _lock = (!dry_run).then(|| Lock::take(&store, Patience::Forever)).transpose()?;
-    let dir = store.dir().to_owned();
-    let generation = store.state()?.active;
-    let generation = generation
-        .with_context(|| format!("{} has no generation; run `cni-shim install`", dir.display()))?;
-
-    let all = store.attachments()?;
-    let mut containers = BTreeSet::new();
-    for pod in &args.pods {
-        let of_pod = of_pod(&all, pod)?;
-        ensure!(
-            !of_pod.is_empty(),
-            "{pod:?} has no attachment on record; `cni-shim attachments` lists them"
-        );
-        containers.extend(of_pod.iter().map(|it| &it.container));
-    }
-    let is_chosen = |it: &&Attachment| {
-        args.all || containers.contains(&it.container) || args.generation == Some(it.generation)
+    let pods = match args.generation {
+        Some(number) => Chosen::OfGeneration(number),
+        None if args.all => Chosen::All,
+        None => Chosen::Named(args.pods),
     };
-    let released: Vec<_> =
-        all.iter().filter(is_chosen).filter(|it| it.generation != generation).cloned().collect();
-    let changed = !released.is_empty();
-    if changed && !dry_run {
-        released.iter().try_for_each(|attachment| store.move_attachment(attachment, generation))?;
-        log::info!(
-            "{}: released {} to generation {generation}",
-            dir.display(),
-            text::count(released.len(), "attachment")
-        );
-    }
-    context.show(&Released { dir, changed, dry_run, generation, released })?;
-    Ok(args.flags.exit(changed))
+    let released = change::make(context, args.flags.into(), &Request::Release(pods))?.released();
+    context.show(&released)?;
+    Ok(args.flags.exit(released.changed))
 }
 
 /// The attachments of the one pod that `pod` names.
@@ -149,7 +113,8 @@ impl Report for Listing {
 
 impl Report for Released {
     fn lines(&self) -> Vec<String> {
-        let (count, generation) = (text::count(self.released.len(), "attachment"), self.generation);
+        let (count, generation) =
+            (text::count(self.released.len(), "attachment"), text::list(self.generation));
         let mut lines = vec![format!("Stable directory: {}", self.dir.display())];
         lines.extend(table(&self.released).into_iter().filter(|_| self.changed));
         lines.push(match (self.changed, self.dry_run) {

@@ -1,4 +1,4 @@
-//! The commands that only make a request of a draft, and how every change is shown.
+//! The commands that only make a request, and how every change is shown.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -8,10 +8,9 @@ use clap::Args;
 
 use super::args::{Changing, Checked};
 use super::{Context, Exit, Report, output};
-use crate::change::prune::{KEEP, Pruning};
-use crate::change::{self, Draft, Options, Outcome, Target};
+use crate::change::report::{Difference, Outcome};
+use crate::change::{self, Change, KEEP, Options, Pruning, Removal, Request};
 use crate::names::{BundleId, Generation, PluginName};
-use crate::plan::Difference;
 use crate::store::lock::{Busy, Patience};
 use crate::{serve, text};
 
@@ -28,7 +27,7 @@ pub struct Use {
 }
 
 pub fn use_bundle(context: &Context, Use { bundle, only, flags }: Use) -> Result<Exit> {
-    run(context, flags, |draft| draft.use_bundle(&bundle, &only.into_iter().collect()))
+    run(context, flags, &Request::Use { bundle, only: only.into_iter().collect() })
 }
 
 #[derive(Args)]
@@ -40,7 +39,7 @@ pub struct Rollback {
 }
 
 pub fn rollback(context: &Context, Rollback { generation, flags }: Rollback) -> Result<Exit> {
-    run(context, flags, |draft| draft.rollback(generation))
+    run(context, flags, &Request::Rollback(generation))
 }
 
 #[derive(Args)]
@@ -54,8 +53,7 @@ pub struct Sync {
 
 pub fn sync(context: &Context, Sync { flags, on_call }: Sync) -> Result<Exit> {
     if !on_call {
-        let outcome =
-            change::run_sync(&options(context, flags)?, |draft, follow| draft.sync(follow))?;
+        let outcome = make(context, flags, &Request::Sync)?.outcome();
         let exit = conclude(context, flags.changing, &outcome)?;
         return Ok(if say_unfollowed("error", &outcome) { Exit::Failed } else { exit });
     }
@@ -63,13 +61,13 @@ pub fn sync(context: &Context, Sync { flags, on_call }: Sync) -> Result<Exit> {
         patience: Patience::Until(Instant::now() + serve::PATIENCE),
         ..options(context, flags)?
     };
-    let outcome = change::run(&options, |draft| draft.sync(true)).inspect_err(|error| {
+    let change = change::run(&options, &Request::FollowK3s).inspect_err(|error| {
         // A lock that is held says nothing about the release, so the next call tries again.
         if !error.is::<Busy>() {
-            serve::note_failure(&options.store, &output::explain(error));
+            options.store.note_sync_failure(&output::explain(error));
         }
     })?;
-    context.show(&outcome)
+    context.show(&change.outcome())
 }
 
 #[derive(Args)]
@@ -82,20 +80,20 @@ pub struct Adopt {
 }
 
 pub fn adopt(context: &Context, Adopt { plugins, flags }: Adopt) -> Result<Exit> {
-    run(context, flags.into(), |draft| draft.adopt(&plugins.into_iter().collect()))
+    run(context, flags.into(), &Request::Adopt(plugins.into_iter().collect()))
 }
 
 #[derive(Args)]
 pub struct Remove {
     /// A plugin, a bundle as NAME@VERSION, or every version of a bundle as NAME
     #[arg(value_name = "BUNDLE|PLUGIN")]
-    target: Target,
+    target: Removal,
     #[command(flatten)]
     flags: Checked,
 }
 
 pub fn remove(context: &Context, Remove { target, flags }: Remove) -> Result<Exit> {
-    run(context, flags, |draft| draft.remove(&target))
+    run(context, flags, &Request::Remove(target))
 }
 
 #[derive(Args)]
@@ -108,35 +106,37 @@ pub struct Prune {
 }
 
 pub fn prune(context: &Context, Prune { keep, flags }: Prune) -> Result<Exit> {
-    let outcome = change::prune::run(&options(context, flags.into())?, keep)?;
+    let outcome = make(context, flags.into(), &Request::Prune { keep })?.outcome();
     let exit = conclude(context, flags, &outcome)?;
     if !context.json {
         let Pruning { kept_generations, kept_bundles, .. } = &outcome.pruning;
-        let generations =
-            kept_generations.iter().map(|it| [format!("generation {}", it.id), it.reason.clone()]);
-        let bundles = kept_bundles.iter().map(|it| [it.id.to_string(), it.reason.clone()]);
+        let generations = kept_generations
+            .iter()
+            .map(|it| [format!("generation {}", it.id), it.reason.to_string()]);
+        let bundles = kept_bundles.iter().map(|it| [it.id.to_string(), it.reason.to_string()]);
         output::print(&text::columns(["KEPT", "WHY"], generations.chain(bundles)))?;
     }
     Ok(exit)
 }
 
-pub fn options(context: &Context, flags: Checked) -> Result<Options> {
+fn options(context: &Context, flags: Checked) -> Result<Options> {
     Ok(Options {
         store: context.store()?,
         conf_dir: context.conf_dir.clone(),
         dry_run: flags.changing.dry_run,
         force: flags.force,
         own_path: context.own_path.clone(),
-        patience: Patience::Forever,
+        patience: Patience::Forever(output::say),
     })
 }
 
-pub fn run(
-    context: &Context,
-    flags: Checked,
-    request: impl FnOnce(&mut Draft) -> Result<()>,
-) -> Result<Exit> {
-    conclude(context, flags.changing, &change::run(&options(context, flags)?, request)?)
+/// Makes the change or, with `--dry-run`, works it out.
+pub fn make(context: &Context, flags: Checked, request: &Request) -> Result<Change> {
+    change::run(&options(context, flags)?, request)
+}
+
+pub fn run(context: &Context, flags: Checked, request: &Request) -> Result<Exit> {
+    conclude(context, flags.changing, &make(context, flags, request)?.outcome())
 }
 
 pub fn conclude(context: &Context, flags: Changing, outcome: &Outcome) -> Result<Exit> {
@@ -162,6 +162,10 @@ impl Changing {
 impl Report for Outcome {
     fn lines(&self) -> Vec<String> {
         let mut lines = vec![format!("Stable directory: {}", self.dir.display())];
+        if self.dry_run && self.changed {
+            lines.push("Dry run: this is what would happen".into());
+        }
+        let tense = |done: &'static str, due: &'static str| if self.dry_run { due } else { done };
         if !self.switches.is_empty() {
             lines.push(match &self.conf_dir {
                 Some(dir) if self.configurations.is_empty() => {
@@ -185,25 +189,43 @@ impl Report for Outcome {
         );
 
         if !self.installed.is_empty() {
-            lines.push(format!("Verified and stored {}", text::list(&self.installed)));
+            lines.push(format!(
+                "{} {}",
+                tense("Verified and stored", "Verified, and would store"),
+                text::list(&self.installed)
+            ));
         }
         if self.upgraded_self {
-            lines.push(format!("Installed cni-shim {}", env!("CARGO_PKG_VERSION")));
+            lines.push(format!(
+                "{} cni-shim {}",
+                tense("Installed", "Would install"),
+                env!("CARGO_PKG_VERSION")
+            ));
         }
         for switch in &self.switches {
             lines.push(format!("Generation {}: {}", switch.generation, switch.command));
             lines.extend(describe_changes(&switch.changes));
         }
         if self.switches.is_empty() && self.repaired.is_empty() && !self.entries.is_empty() {
-            lines.push(format!("Wrote the entries {}", text::list(&self.entries)));
+            lines.push(format!(
+                "{} the entries {}",
+                tense("Wrote", "Would write"),
+                text::list(&self.entries)
+            ));
         }
-        lines.extend(self.repaired.iter().map(|repair| format!("Repaired {repair}")));
-        lines.extend(describe_pruning(&self.pruning));
+        lines.extend(
+            self.repaired
+                .iter()
+                .map(|repair| format!("{} {repair}", tense("Repaired", "Would repair"))),
+        );
+        let pruned = describe_pruning(&self.pruning);
+        lines.extend(pruned.iter().map(|all| format!("{} {all}", tense("Pruned", "Would prune"))));
 
         let active =
             self.generation.map_or("no generation".into(), |it| format!("generation {it}"));
         lines.push(match (self.changed, self.dry_run) {
-            (false, _) if self.unfollowed.is_some() => format!("Nothing done; {active} is active"),
+            (false, _) if self.fell_short => format!("Nothing done; {active} is active"),
+            (false, _) if pruned.is_some() => format!("Nothing else to do; {active} is active"),
             (false, _) => format!("Nothing to do; {active} is active"),
             (true, false) => format!("Done; {active} is active"),
             (true, true) => format!("Dry run: none of this was done; {active} would be active"),
@@ -241,7 +263,7 @@ fn describe_pruning(pruning: &Pruning) -> Option<String> {
         format!("{} ({})", text::count(count, "build"), text::size(pruning.freed_bytes))
     });
     let all = generations.chain(bundles).chain(entries).chain(builds);
-    (!pruning.is_empty()).then(|| format!("Pruned {}", text::list(all)))
+    (!pruning.is_empty()).then(|| text::list(all))
 }
 
 fn capitalised(sentence: &str) -> String {

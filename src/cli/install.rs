@@ -7,7 +7,7 @@ use clap::ArgGroup;
 
 use super::args::Checked;
 use super::{Context, Exit, change};
-use crate::change::run_sync;
+use crate::change::{Import, Request};
 use crate::names::{BundleId, PluginName};
 use crate::source::{Source, checksum};
 
@@ -68,23 +68,16 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
     let only = args.only.into_iter().collect();
     let follow = (args.follow || args.no_follow).then_some(args.follow);
 
-    let Some(source) = source else {
-        let outcome = run_sync(&change::options(context, args.flags)?, |draft, may_follow| {
-            draft.install_self(follow);
-            draft.install_bare((&only, args.all), may_follow)?;
-            draft.report_no_plugins(args.require_plugins)
-        })?;
-        let exit = change::conclude(context, args.flags.changing, &outcome);
-        change::say_unfollowed("warning", &outcome);
-        return exit;
-    };
-    change::run(context, args.flags, |draft| {
-        draft.install_self(follow);
-        let claim = draft.import(&source, args.label, (&only, args.all), sha256.as_ref())?;
-        if args.no_activate {
-            draft.shelve(&claim)
-        } else {
-            draft.activate("install", &claim, only.is_empty())
+    let Args { label, all, require_plugins, no_activate, flags, .. } = args;
+    let request = match source {
+        Some(source) => {
+            let import = Import { source, label, only, all, sha256 };
+            Request::Install { import, activate: !no_activate, follow }
         }
-    })
+        None => Request::TakeOver { only, all, follow, require_plugins },
+    };
+    let outcome = change::make(context, flags, &request)?.outcome();
+    let exit = change::conclude(context, flags.changing, &outcome);
+    change::say_unfollowed("warning", &outcome);
+    exit
 }

@@ -30,7 +30,6 @@ use nix::sys::stat::{Mode, umask};
 
 use self::args::{Cli, Command};
 use self::output::{Exit, Report};
-pub use self::output::{explain, say};
 use crate::idle::Refusals;
 use crate::store::Store;
 use crate::{node, os};

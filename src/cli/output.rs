@@ -1,6 +1,6 @@
 //! How results and errors reach the user. Whatever is printed is made harmless first.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 
 use anyhow::{Context, Error, Result};
 use serde::Serialize;
@@ -72,22 +72,8 @@ pub fn fail(error: &Error, json: bool) -> Exit {
     Exit::Failed
 }
 
-/// The error with its causes, and the remedy for those that any operation on a disk can meet.
+/// The error with its causes and its remedy.
 pub fn explain(error: &Error) -> String {
-    let cause = error.chain().find_map(|cause| cause.downcast_ref::<io::Error>());
-    let remedy = match cause.map(io::Error::kind) {
-        Some(ErrorKind::PermissionDenied) if !nix::unistd::geteuid().is_root() => {
-            "; run cni-shim as root"
-        }
-        Some(ErrorKind::PermissionDenied) => {
-            "; check its mode, its attributes and the security policy"
-        }
-        _ if disk::is_full(error) => {
-            "; the disk is full: free some space, as with `cni-shim prune --keep 0`, and try again"
-        }
-        Some(ErrorKind::ReadOnlyFilesystem) => "; remount it read-write",
-        _ if error.is::<Unfinished>() => "; `cni-shim sync` finishes it",
-        _ => "",
-    };
-    format!("{error:#}{remedy}")
+    let to_finish = error.is::<Unfinished>().then_some("; `cni-shim sync` finishes it");
+    format!("{error:#}{}", disk::remedy(error).or(to_finish).unwrap_or_default())
 }

@@ -5,17 +5,18 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
+use cni_shim_entry::head;
 use serde::Serialize;
 
 use super::args::Changing;
 use super::{Context, Exit, Report, change};
+use crate::change::{Request, Tracing};
 use crate::names::Time;
 use crate::text;
 use crate::trace::report::{self, Node, Timing};
 use crate::trace::{self, Span};
 
-const DEFAULT_SPAN: Duration = Duration::from_secs(15 * 60);
-const SPAN_MAX: Duration = Duration::from_secs(24 * 60 * 60);
+const SPAN_MAX: Duration = Duration::from_secs(head::TRACE_MAX);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -48,14 +49,9 @@ struct Shown {
 pub fn run(context: &Context, command: Command) -> Result<Exit> {
     match command {
         Command::On { span, flags } => {
-            let end = |span: Duration| Time(Time::now().0 + span.as_secs());
-            let until =
-                |current: Option<Time>| span.map(end).or(current).or(Some(end(DEFAULT_SPAN)));
-            change::run(context, flags.into(), |draft| draft.trace_until(until))
+            change::run(context, flags.into(), &Request::Trace(Tracing::On(span)))
         }
-        Command::Off(flags) => {
-            change::run(context, flags.into(), |draft| draft.trace_until(|_| None))
-        }
+        Command::Off(flags) => change::run(context, flags.into(), &Request::Trace(Tracing::Off)),
         Command::Show { pod } => show(context, pod),
     }
 }
@@ -87,7 +83,7 @@ fn show(context: &Context, pod: Option<String>) -> Result<Exit> {
     };
     context.show(&Shown {
         dir: store.dir().into(),
-        tracing_until: store.state()?.tracing_until(),
+        tracing_until: store.state()?.tracing_until(Time::now()),
         pod: latest.map(|span| span.pod.clone().unwrap_or_else(|| span.container.clone())),
         calls: report::tree(&spans.iter().filter(is_of_pod).collect::<Vec<_>>()),
         timings: report::timings(&spans),

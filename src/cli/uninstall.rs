@@ -4,16 +4,17 @@ use anyhow::Result;
 
 use super::args::Checked;
 use super::{Context, Exit, Report, change};
-use crate::change::uninstall::{self, Outcome};
+use crate::change::Request;
+use crate::change::report::Uninstalled;
 use crate::text;
 
 pub fn run(context: &Context, flags: Checked) -> Result<Exit> {
-    let outcome = uninstall::run(&change::options(context, flags)?)?;
+    let outcome = change::make(context, flags, &Request::Uninstall)?.uninstalled();
     context.show(&outcome)?;
     Ok(flags.changing.exit(outcome.changed))
 }
 
-impl Report for Outcome {
+impl Report for Uninstalled {
     fn lines(&self) -> Vec<String> {
         let groups = [
             ("k3s's own links again", &self.links),
@@ -23,6 +24,9 @@ impl Report for Outcome {
         ];
         let groups = groups.iter().filter(|(_, names)| !names.is_empty());
         let mut lines = vec![format!("Stable directory: {}", self.dir.display())];
+        if self.dry_run && self.changed {
+            lines.push("Dry run: this is what would happen".into());
+        }
         lines.extend(groups.map(|(what, names)| format!("{what}: {}", text::list(*names))));
         lines.push(String::from(match (self.changed, self.dry_run) {
             (false, _) => "Nothing to do; cni-shim is not installed there",

@@ -8,8 +8,8 @@ use cni_shim_entry::layout::{FORMAT, STORE};
 use serde::Serialize;
 
 use super::{Context, Exit, Report};
+use crate::executable::ENTRY;
 use crate::names::{BundleId, Generation};
-use crate::store::top::ENTRY;
 use crate::text;
 
 #[derive(Default, Serialize)]

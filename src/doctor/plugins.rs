@@ -43,6 +43,11 @@ pub fn check(node: &Node) -> Vec<Finding> {
             ),
             (Kind::Unresolved, None) => Finding::new(Id::PluginMissing, place, cause, remedy),
             (Kind::UnspokenVersion, _) => Finding::new(Id::VersionUnspoken, place, cause, remedy),
+            // Nothing is known to be wrong, so this is never an error.
+            (Kind::Unchecked, _) => {
+                findings.push(Finding::new(Id::OptionUnsupported, place, cause, remedy));
+                continue;
+            }
             (Kind::UnsupportedOption, _) => {
                 Finding::new(Id::OptionUnsupported, place, cause, remedy)
             }

@@ -67,12 +67,6 @@ pub struct ConfFile {
     pub broken_delegate: Option<anyhow::Error>,
 }
 
-/// Everything that a pod would run, under any configuration in `conf_dir` that parses.
-pub fn needs(conf_dir: &Path, stable_dir: &Path, runtime: Option<&Runtime>) -> Vec<Need> {
-    let files = read_dir(conf_dir, stable_dir, runtime).unwrap_or_default();
-    files.into_iter().flat_map(|file| file.needs).collect()
-}
-
 /// Reads the files of `conf_dir` as `runtime` does, or else as containerd would.
 pub fn read_dir(
     conf_dir: &Path,

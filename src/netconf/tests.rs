@@ -42,7 +42,8 @@ fn flannel_is_followed_to_what_its_delegates_get() {
     let env = "FLANNEL_NETWORK=10.42.0.0/16\r\n\r\nFLANNEL_SUBNET=10.42.1.1/24\r\n\
                FLANNEL_MTU=1450\r\nFLANNEL_IPMASQ=false\r\n";
     let root = node(&[("net.d/10.conflist", FLANNEL), ("subnet.env", env)]);
-    let needs = needs(&root.path().join("net.d"), &root.path().join("stable"), None);
+    let files = read_dir(&root.path().join("net.d"), &root.path().join("stable"), None).unwrap();
+    let needs: Vec<_> = files.into_iter().flat_map(|file| file.needs).collect();
     assert_eq!(names(&needs), "loopback flannel bridge host-local portmap");
     assert_eq!(needs[0].cni_versions, ["0.3.1"]);
     assert_eq!(needs[3].cni_versions, ["1.0.0"]);

@@ -4,7 +4,6 @@
 //! process of its own, so that nothing it does or suffers reaches the plugin. All of the calls wait
 //! for it briefly, and then serve whichever table is active.
 
-use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::thread;
@@ -41,10 +40,10 @@ pub fn follow(store: &Store) {
                 wait(WAIT_FOR_OWN, || !matches!(child.try_wait(), Ok(None)));
                 // A sync that fails says why itself, unless it is killed, as for want of memory.
                 if let Some(signal) = child.try_wait().ok().flatten().and_then(|it| it.signal()) {
-                    note_failure(store, &format!("the sync was killed by signal {signal}"));
+                    store.note_sync_failure(&format!("the sync was killed by signal {signal}"));
                 }
             }
-            Err(error) => note_failure(store, &format!("cannot start a sync: {error}")),
+            Err(error) => store.note_sync_failure(&format!("cannot start a sync: {error}")),
         }
     }
 }
@@ -60,16 +59,6 @@ fn has_failed_lately(store: &Store) -> bool {
         let age = mark.modified().ok().and_then(|time| time.elapsed().ok());
         mark.len() > 0 && age.is_some_and(|age| age < RETRY_INTERVAL)
     })
-}
-
-/// Leaves the reason for `status` and `doctor`, and holds the next try off.
-pub fn note_failure(store: &Store, reason: &str) {
-    log::error!("{}: cannot follow k3s's upgrade: {reason}", store.dir().display());
-    if let Ok(mut mark) = disk::open_or_create(&store.sync_mark_path(), disk::PUBLIC_FILE) {
-        // On a full disk a length can be set, though no byte can be written.
-        let written = mark.write_all(reason.as_bytes()).map_or(1, |()| reason.len());
-        let _ = mark.set_len(written as u64);
-    }
 }
 
 fn wait(limit: Duration, mut is_done: impl FnMut() -> bool) {

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use super::error::CniError;
 use super::request::{self, Request};
-use crate::names::{BundleId, PluginName};
+use crate::names::{BundleId, PluginName, Time};
 use crate::netconf::{self, Fields};
 use crate::store::{Depth, Store, disk};
 use crate::text;
@@ -149,7 +149,7 @@ fn field<T: std::str::FromStr<Err = anyhow::Error>>(
 
 /// Becomes the bundle's build, with the bundle first in `CNI_PATH` for its delegates.
 fn exec_from_bundle(store: &Store, id: &BundleId, plugin: &PluginName, call: &Call) -> CniError {
-    let is_traced = store.state().is_ok_and(|state| state.tracing_until().is_some());
+    let is_traced = store.state().is_ok_and(|state| state.tracing_until(Time::now()).is_some());
     let tracer = is_traced.then(|| Tracer::start(store, plugin, call)).flatten();
     let Ok(bundle) = store.bundle(id) else {
         let installed = text::list(store.bundle_ids().unwrap_or_default());

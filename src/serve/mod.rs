@@ -16,10 +16,11 @@ use cni_shim_entry::call::{Call, Verb};
 use cni_shim_entry::hosted;
 use cni_shim_entry::route::{self, Errands, Fault, Lookup, Pick, Route};
 use cni_shim_entry::site::Site;
+use cni_shim_entry::successor;
 use cni_shim_entry::sys::{self, Process};
 
 use self::error::CniError;
-pub use self::follow::{PATIENCE, note_failure};
+pub use self::follow::PATIENCE;
 use self::request::Request;
 use crate::names::{Generation, PluginName};
 use crate::store::{Build, Depth, Store};
@@ -38,6 +39,8 @@ pub fn serve(entry: &Path, process: &Process) -> i32 {
 }
 
 struct Server<'a> {
+    /// The path that the runtime executed.
+    entry: &'a Path,
     store: Store,
     site: Site,
     name: PluginName,
@@ -47,14 +50,14 @@ struct Server<'a> {
 }
 
 impl<'a> Server<'a> {
-    fn at(entry: &Path, process: &'a Process, call: Call<'a>) -> Result<Self, CniError> {
+    fn at(entry: &'a Path, process: &'a Process, call: Call<'a>) -> Result<Self, CniError> {
         let lost = || CniError::store(&call, format!("{} is not an entry", entry.display()));
         let mut site = hosted::site_of(entry).ok_or_else(lost)?;
         let name = String::from_utf8_lossy(site.name().as_bytes()).parse().map_err(|_| lost())?;
         let dir = site.at_top(&[]).ok().and_then(|dir| sys::as_path(dir).canonicalize().ok());
         let store = Store::open(&dir.ok_or_else(lost)?);
         let store = store.map_err(|error| CniError::store(&call, format!("{name}: {error:#}")))?;
-        Ok(Self { store, site, name, process, call, tracer: None })
+        Ok(Self { entry, store, site, name, process, call, tracer: None })
     }
 
     /// `Ok` means that the call succeeds with no build run.
@@ -66,6 +69,9 @@ impl<'a> Server<'a> {
         let pick = self.choose(&route, request);
         let fault = pick.map_or_else(|fault| fault, |pick| self.exec(&pick));
 
+        if let Ok(entry) = os::c_path(self.entry) {
+            successor::exec(&mut self.site, &entry, self.process);
+        }
         if self.call.verb() == Verb::Del {
             self.exec_any_retained(pick.ok(), request);
         }

@@ -41,6 +41,7 @@ pub enum Standing {
     Barred(&'static str),
 }
 
+pub const BEING_WRITTEN: &str = "it is still being written; try again when it is finished";
 pub const NOT_EXECUTABLE: &str = "it is not executable; if it is a plugin, chmod +x it";
 
 impl Member {
@@ -50,12 +51,11 @@ impl Member {
 
     pub fn of_file(path: &Path, standing: Standing) -> Self {
         let file_name = path.file_name().unwrap_or_default().to_string_lossy();
-        let standing = match path {
-            path if path.is_dir() => Standing::Barred("it is a directory"),
-            path if os::is_being_written(path) => Standing::Barred("it is still being written"),
-            _ => standing,
-        };
-        let content = obstacle(path).map_or_else(|| Content::File(path.into()), Content::Unusable);
+        let standing = if path.is_dir() { Standing::Barred("it is a directory") } else { standing };
+        let writer = os::is_being_written(path).then_some(BEING_WRITTEN);
+        let content = writer
+            .or_else(|| obstacle(path))
+            .map_or_else(|| Content::File(path.into()), Content::Unusable);
         Self { name: without_platform(&file_name), content, standing }
     }
 

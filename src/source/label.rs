@@ -73,14 +73,14 @@ impl Hint {
     }
 }
 
-/// Sorts loose files into bundles: those that were released together, and each other on its own.
-pub fn group(stage: &Stage, builds: Builds) -> Result<Vec<(BundleId, Builds)>> {
+/// Sorts loose files, each with its banner's version, into bundles: those that were released
+/// together, and each other on its own.
+pub fn group(
+    files: impl Iterator<Item = (PluginName, Build, Option<String>)>,
+) -> Result<Vec<(BundleId, Builds)>> {
     let mut groups = BTreeMap::<_, Builds>::new();
-    for (name, build) in builds {
-        let key = (
-            family(&name).unwrap_or(name.as_str()).to_owned(),
-            banner_version(stage, &name, &build),
-        );
+    for (name, build, version) in files {
+        let key = (family(&name).unwrap_or(name.as_str()).to_owned(), version);
         groups.entry(key).or_default().insert(name, build);
     }
     let label = |((_, version), builds): ((_, Option<String>), Builds)| {
@@ -124,7 +124,7 @@ fn own_name(builds: &Builds) -> String {
     main_family(builds).filter(|_| builds.len() > 1).unwrap_or(first).into()
 }
 
-fn banner_version(stage: &Stage, name: &PluginName, build: &Build) -> Option<String> {
+pub fn banner_version(stage: &Stage, name: &PluginName, build: &Build) -> Option<String> {
     version_in_banner(&verify::banner(&stage.runnable(name, &build.digest).ok()?))
 }
 

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use self::files::{Member, obstacle};
+pub use self::files::{BEING_WRITTEN, Member, obstacle};
 pub use self::select::{NAMES_MAX, Selection, Skipped, is_temporary};
 pub use self::stage::{PLUGIN_MAX, Stage};
 use crate::names::{BundleId, Digest, PluginName};

@@ -36,6 +36,11 @@ impl Selection {
         self.only.iter().any(|only| only.as_str() == name)
     }
 
+    /// Whether it takes a file of this name from a directory that is no source, such as the stable one.
+    pub fn takes(&self, name: &str) -> bool {
+        self.is_named(name) || self.only.is_empty() && (self.all || self.is_known(name))
+    }
+
     pub fn choose(
         &self,
         members: Vec<Member>,

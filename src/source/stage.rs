@@ -1,6 +1,6 @@
 //! The staging area: private copies of files, which are what is hashed, verified and then stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
@@ -41,6 +41,10 @@ impl Stage {
     /// The staged file with this content.
     pub fn file(&self, digest: &Digest) -> Option<PathBuf> {
         self.blobs.contains_key(digest).then(|| self.dir.join(digest).join(BUILD_FILE))
+    }
+
+    pub fn digests(&self) -> BTreeSet<Digest> {
+        self.blobs.keys().cloned().collect()
     }
 
     /// Copies a file, by reflink where the file system can.

@@ -115,3 +115,23 @@ pub fn is_full(error: &anyhow::Error) -> bool {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
     causes.any(|it| matches!(it.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
 }
+
+/// The error with its causes, and the remedy for those that any operation on a disk can meet.
+pub fn explain(error: &anyhow::Error) -> String {
+    format!("{error:#}{}", remedy(error).unwrap_or_default())
+}
+
+pub fn remedy(error: &anyhow::Error) -> Option<&'static str> {
+    let cause = error.chain().find_map(|cause| cause.downcast_ref::<io::Error>());
+    Some(match cause?.kind() {
+        ErrorKind::PermissionDenied if !nix::unistd::geteuid().is_root() => {
+            "; run cni-shim as root"
+        }
+        ErrorKind::PermissionDenied => "; check its mode, its attributes and the security policy",
+        _ if is_full(error) => {
+            "; the disk is full: free some space, as with `cni-shim prune --keep 0`, and try again"
+        }
+        ErrorKind::ReadOnlyFilesystem => "; remount it read-write",
+        _ => return None,
+    })
+}

@@ -13,7 +13,7 @@ use cni_shim_entry::text::fingerprint;
 use serde::{Deserialize, Serialize};
 
 use super::{Build, Bundle, MANIFEST, State, Store, disk, read_json, to_json};
-use crate::names::{BundleId, Generation, PluginName, Time};
+use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::text;
 
 pub type Table = BTreeMap<PluginName, Row>;
@@ -37,6 +37,9 @@ pub struct Manifest {
     pub created: Time,
     pub command: String,
     pub table: Table,
+    /// Foreign files that stood in place of entries when it was made, and were left there.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files_left: BTreeMap<PluginName, Digest>,
 }
 
 impl Manifest {
@@ -110,8 +113,8 @@ impl Store {
             }
         }
         let parent = self.generations().ok()?.into_iter().rfind(|other| *other < number);
-        let manifest =
-            Manifest { number, parent, created: Time::now(), command: "repaired".into(), table };
+        let (created, command, files_left) = (Time::now(), "repaired".into(), BTreeMap::new());
+        let manifest = Manifest { number, parent, created, command, table, files_left };
         self.is_table_intact(&manifest).then_some(manifest)
     }
 

@@ -15,8 +15,8 @@ use super::disk::{self, At};
 
 #[derive(Clone, Copy)]
 pub enum Patience {
-    /// Wait, and say so on standard error.
-    Forever,
+    /// Wait, and tell the user so through this function.
+    Forever(fn(&str)),
     Until(Instant),
 }
 
@@ -109,8 +109,8 @@ fn flock(path: &Path, holder: &str, patience: Patience) -> Result<File> {
         match (file.try_lock(), patience) {
             (Ok(()), _) => return Ok(file),
             (Err(TryLockError::Error(error)), _) => return Err(error).at("lock", path),
-            (_, Patience::Forever) => {
-                crate::cli::say(&format!("waiting for {holder} to release {}", path.display()));
+            (_, Patience::Forever(say)) => {
+                say(&format!("waiting for {holder} to release {}", path.display()));
                 return file.lock().at("lock", path).map(|()| file);
             }
             (_, Patience::Until(end)) if Instant::now() >= end => {

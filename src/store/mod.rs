@@ -8,7 +8,10 @@ mod build;
 mod bundle;
 pub mod disk;
 mod generation;
+mod inheritance;
 pub mod lock;
+pub mod program;
+mod removal;
 mod state;
 pub mod sweep;
 pub mod top;
@@ -20,6 +23,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
 use cni_shim_entry::layout::{self, FORMAT};
+use nix::sys::statvfs::statvfs;
 
 pub use self::build::{BUILD_FILE, Build, Builds, Depth, hash, hash_file};
 pub use self::bundle::Bundle;
@@ -74,11 +78,6 @@ impl Store {
         self.path("staging")
     }
 
-    /// Where files that were no working plugins are kept when an entry replaces them.
-    pub fn displaced_dir(&self) -> PathBuf {
-        self.path("displaced")
-    }
-
     pub fn k3s(&self) -> Option<K3s> {
         K3s::beside(&self.dir)
     }
@@ -108,7 +107,32 @@ impl Store {
         if self.format()? != Some(FORMAT) {
             self.replace(&self.path(FORMAT_FILE), format!("{FORMAT}\n").as_bytes())?;
         }
+        // The first state comes before the first generation, so that a lost state can be told.
+        if !self.path(layout::STATE).exists() && self.generations()?.is_empty() {
+            self.write_state(&State::default())?;
+        }
         Ok(())
+    }
+
+    /// Whether [`Self::prepare`] has nothing to do.
+    pub fn is_prepared(&self) -> bool {
+        let dirs = [layout::BUILDS, BUNDLES, layout::GENERATIONS, layout::ATTACHMENTS];
+        let files = [self.sync_lock_path(), self.sync_mark_path(), self.path(layout::STATE)];
+        dirs.iter().all(|name| self.path(name).is_dir())
+            && files.iter().all(|path| path.exists())
+            && self.format().is_ok_and(|format| format == Some(FORMAT))
+    }
+
+    /// Whether the disk has too little room to be sure that a repair fits: a copy of `cni-shim`,
+    /// a table and some entries.
+    pub fn is_disk_full(&self) -> bool {
+        const BYTES: u128 = 16 << 20;
+        const FILES: u128 = 16;
+        statvfs(&self.dir).is_ok_and(|disk| {
+            let room = u128::from(disk.blocks_free()) * u128::from(disk.fragment_size());
+            disk.blocks() > 0 && room < BYTES
+                || disk.files() > 0 && u128::from(disk.files_free()) < FILES
+        })
     }
 
     /// Gives `path` this content, durably and in one step.

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -13,7 +13,7 @@ use cni_shim_entry::layout::STATE;
 use cni_shim_entry::route::{self, Fault};
 use serde::{Deserialize, Serialize};
 
-use super::disk::At;
+use super::disk::{self, At};
 use super::{Row, Store, to_json};
 use crate::k3s::Release;
 use crate::names::{BundleId, Generation, PluginName, Time};
@@ -36,6 +36,9 @@ pub struct State {
     /// Calls do not follow k3s.
     pub no_follow: bool,
     pub conf_dir: Option<PathBuf>,
+    /// Calls are traced between these two times, so a clock that is set back ends tracing too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trace_from: Option<Time>,
     pub trace_until: Option<Time>,
     /// The latest changes, oldest first.
     pub log: Vec<Event>,
@@ -68,8 +71,13 @@ impl State {
     }
 
     /// When tracing ends, if it is on.
-    pub fn tracing_until(&self) -> Option<Time> {
-        self.trace_until.filter(|until| *until > Time::now())
+    pub fn tracing_until(&self, now: Time) -> Option<Time> {
+        self.trace_until.filter(|_| self.head().is_tracing(now.0))
+    }
+
+    pub fn describe_tracing(&self, now: Time) -> String {
+        self.tracing_until(now)
+            .map_or("tracing is off".into(), |end| format!("tracing is on until {end}"))
     }
 
     fn head(&self) -> Head {
@@ -77,6 +85,7 @@ impl State {
         Head {
             generation: self.active.map_or(0, |active| active.0),
             followed: seen.map(|target| route::followed(target.as_bytes())),
+            trace_from: self.trace_from.map_or(0, |from| from.0),
             trace_until: self.trace_until.map_or(0, |until| until.0),
         }
     }
@@ -151,6 +160,20 @@ impl Store {
     /// After a sync that failed this file holds the reason, and the time of its last change is when.
     pub fn sync_mark_path(&self) -> PathBuf {
         self.path("sync-failure")
+    }
+
+    /// Leaves the reason for `status` and `doctor`, and holds the next try off.
+    pub fn note_sync_failure(&self, reason: &str) {
+        log::error!("{}: cannot follow k3s's upgrade: {reason}", self.dir().display());
+        if let Ok(mut mark) = disk::open_or_create(&self.sync_mark_path(), disk::PUBLIC_FILE) {
+            // On a full disk a length can be set, though no byte can be written.
+            let written = mark.write_all(reason.as_bytes()).map_or(1, |()| reason.len());
+            let _ = mark.set_len(written as u64);
+        }
+    }
+
+    pub fn clear_sync_failure(&self) -> Result<()> {
+        fs::write(self.sync_mark_path(), "").at("write", &self.sync_mark_path())
     }
 
     /// Why the last sync that a call started failed, if none has succeeded since.

@@ -11,12 +11,10 @@ use cni_shim_entry::layout::{COMMAND, STORE};
 
 use super::Store;
 use super::disk::{self, At};
+use crate::executable::{self, ENTRY};
 use crate::k3s::{self, K3s};
 use crate::names::PluginName;
 use crate::os;
-
-/// The entry program, from the build script.
-pub static ENTRY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/entry"));
 
 /// What stands at a name.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,6 +69,8 @@ impl Stamp {
 }
 
 impl Found {
+    pub const NOTHING: Self = Self { kind: Kind::Absent, stamp: None };
+
     /// Whether `path` is what was found, unchanged and with no writer.
     pub fn is_still(&self, path: &Path) -> bool {
         path.symlink_metadata().ok().as_ref().map(Stamp::of) == self.stamp
@@ -107,11 +107,6 @@ impl Top<'_> {
         Found { kind, stamp: metadata.as_ref().map(Stamp::of) }
     }
 
-    /// Whether `name` is an entry, and not somebody's link to one.
-    pub fn is_own_entry(&self, name: &PluginName) -> bool {
-        self.look(name).kind.is_entry() && !self.dir.join(name).is_symlink()
-    }
-
     /// Removes an entry by way of `staged`, so that an installer's file that came just now goes back.
     pub fn remove_entry(&self, name: &PluginName, staged: &Path) -> Result<()> {
         let (found, path) = (self.look(name), self.dir.join(name));
@@ -139,7 +134,7 @@ impl Top<'_> {
             None => Kind::Foreign,
             Some(_) if !is_as_written => Kind::DamagedEntry,
             Some(bytes) if bytes == ENTRY => Kind::Entry,
-            Some(_) if crate::verify::check_format(path).is_ok() => Kind::OtherEntry,
+            Some(_) if executable::check_format(path).is_ok() => Kind::OtherEntry,
             Some(_) => Kind::DamagedEntry,
         }
     }

@@ -55,8 +55,8 @@ fn it_is_previewed_then_made_once(change: &str) {
 
     let (status, made) = run(&[]);
     assert_eq!((status, &made["changed"], &made["dry_run"]), (0, &true.into(), &false.into()));
-    // Only a real change prunes on its way, and a note may hold the time.
-    for key in ["dry_run", "pruning", "notes", "warnings"] {
+    // A note may hold the time.
+    for key in ["dry_run", "notes"] {
         if let Some(value) = preview.get_mut(key) {
             *value = made[key].clone();
         }

@@ -143,9 +143,10 @@ fn removing_a_plugin_again_takes_no_bundle() {
     sandbox.unchanged_by(|| sandbox.run(["remove", "multus"]));
 
     sandbox.upgrade("1", &["bridge"]);
-    sandbox.run(["remove", "multus"]);
-    assert_eq!(sandbox.table(), "bridge=core@1 multus-shim=multus@1");
-    sandbox.refuses(["use", "multus@2"], "not installed");
+    let again = sandbox.unchanged_by(|| sandbox.run(["remove", "multus"]));
+    assert_has(&again.stdout, &["`cni-shim remove multus@2`"]);
+    sandbox.run(["use", "multus@2"]);
+    assert_eq!(sandbox.table(), "bridge=core@1 multus=multus@2 multus-shim=multus@1");
 }
 
 fn the_rest_of_a_source_joins_its_part() {

@@ -21,6 +21,7 @@ pub use tuned::*;
 pub struct Errno(pub i32);
 
 impl Errno {
+    pub const MISSING: Self = Self(2);
     pub const BUSY: Self = Self(11);
     pub const INVALID: Self = Self(22);
     pub const TEXT_BUSY: Self = Self(26);

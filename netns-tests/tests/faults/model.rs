@@ -53,6 +53,8 @@ struct Model {
     history: Vec<u64>,
     /// Each pod's generation, and whether it has had a DEL.
     pods: BTreeMap<&'static str, (u64, bool)>,
+    /// The entries that each pod's ADD went through.
+    passed: BTreeMap<&'static str, BTreeSet<&'static str>>,
     foreign: BTreeMap<&'static str, String>,
     entries: BTreeSet<&'static str>,
 }
@@ -77,9 +79,20 @@ impl Model {
     /// The model after a changing command, or `None` if that is refused.
     fn after(mut self, step: Step) -> Option<Self> {
         let (retained, mut table) = (self.generations.clone(), self.table());
-        let adopted = std::mem::take(&mut self.foreign).into_iter();
-        table.extend(adopted.map(|(name, label)| (name, (label, false))));
+        let adopted = std::mem::take(&mut self.foreign);
+        table.extend(adopted.iter().map(|(name, label)| (*name, (label.clone(), false))));
         self.advance(table.clone());
+        // A pod that an adopted file may have set up moves, if that changes no build which it ran.
+        let active = self.active();
+        for (pod, (number, _)) in &mut self.pods {
+            let mut differing = self.generations[number].0.clone();
+            differing.retain(|name, row| table.get(name).is_none_or(|it| it.0 != row.0));
+            if differing.keys().any(|name| adopted.contains_key(name))
+                && !differing.keys().any(|name| self.passed[pod].contains(name))
+            {
+                *number = active;
+            }
+        }
 
         match step {
             Step::Install(index) | Step::Use(index) => {
@@ -140,6 +153,12 @@ impl Model {
         let held = record.and_then(|(number, _)| self.generations[&number].0.get(name).cloned());
         let active = self.table().remove(name);
         let row = if name == DAEMONS_PLUGIN { active.or(held) } else { held.or(active) }?;
+        if verb == "ADD" {
+            let is_same_setup = matches!(self.pods.get(pod), Some((_, false)));
+            let passed = self.passed.entry(pod).or_default();
+            passed.retain(|_| is_same_setup);
+            passed.insert(name);
+        }
         self.pods.extend(record.map(|record| (pod, record)));
         Some(row.0)
     }

@@ -13,7 +13,9 @@ use object::read::elf::{FileHeader, ProgramHeader};
 use object::{NativeEndian, ReadCache};
 
 use crate::os;
-use crate::store::top::ENTRY;
+
+/// The entry program, from the build script. It is also the sample of this machine's ELF format.
+pub static ENTRY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/entry"));
 
 #[cfg(target_pointer_width = "64")]
 type Header = elf::FileHeader64<NativeEndian>;

@@ -1,7 +1,5 @@
 //! Seeded property tests: the design's rules hold after any sequence of requests.
 
-use std::collections::BTreeMap;
-
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 use proptest::test_runner::RngSeed;
@@ -60,26 +58,26 @@ impl World {
         requests.iter().fold(Self::default(), |world, request| world.commit(world.plan(request)))
     }
 
-    fn plan(&self, request: &Request) -> Plan {
-        let mut plan = Plan::new(self.state.clone(), self.table.clone(), Time(1));
+    fn plan(&self, request: &Request) -> Timeline {
+        let mut plan = Timeline::new(self.state.clone(), self.table.clone(), Time(1));
         let (command, no_names, no_bundles) = (String::new(), BTreeSet::new(), BTreeSet::new());
         match request.clone() {
             Request::Claim(claim) => plan.claim(command, &[claim]),
             Request::Upgrade(claim) => plan.upgrade(command, &claim),
-            Request::Follow(claim) => plan.follow(command, &claim),
+            Request::Follow(claim) => plan.follow(command, &claim, BTreeMap::new()),
             Request::Shelve(bundle) => plan.shelve(command, &bundle),
             Request::Remove(name) => plan.remove(command, &[name].into(), &no_bundles),
             Request::RemoveBundle(bundle) => plan.remove(command, &no_names, &[bundle].into()),
             Request::Return(_) if self.generations.is_empty() => {}
             Request::Return(which) => plan.return_to(
                 which.get(&Vec::from_iter(self.generations.values())).to_owned().clone(),
-                Table::new(),
+                &Table::new(),
             ),
         }
         plan
     }
 
-    fn commit(&self, plan: Plan) -> Self {
+    fn commit(&self, plan: Timeline) -> Self {
         let mut generations = self.generations.clone();
         generations
             .extend(plan.steps.into_iter().map(|step| (step.manifest.number, step.manifest)));

@@ -1,16 +1,14 @@
-//! The planner: from a state and what the user asks, the generations and states that follow.
-//!
-//! It has no side effects. `crate::change` feeds it, then checks, prints or commits the result.
+//! The generations and states that follow one another in a change.
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
 use crate::catalog;
-use crate::names::{BundleId, Generation, PluginName, Time};
+use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::store::{Adoption, Build, Builds, Event, Manifest, Row, State, Table};
 
 /// How many changes the state's log keeps.
@@ -31,8 +29,6 @@ pub struct Step {
     /// The generation is made for this step, as opposed to returned to.
     pub is_new: bool,
     pub changes: Vec<Difference>,
-    /// Adopted names that the generation lacks. Each becomes a foreign file again.
-    pub given_back: Table,
     /// The state that makes it active.
     pub state: State,
 }
@@ -48,7 +44,7 @@ pub struct Difference {
 }
 
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct Timeline {
     pub steps: Vec<Step>,
     /// The state and the active table when all is done.
     pub state: State,
@@ -56,8 +52,8 @@ pub struct Plan {
     now: Time,
 }
 
-impl Plan {
-    /// A plan that changes nothing.
+impl Timeline {
+    /// A timeline that changes nothing.
     pub fn new(state: State, table: Table, now: Time) -> Self {
         Self { steps: Vec::new(), state, table, now }
     }
@@ -97,13 +93,18 @@ impl Plan {
         self.advance(command, table);
     }
 
-    /// Like [`Self::upgrade`], but a name that another bundle owns stays with it.
-    pub fn follow(&mut self, command: String, claim: &Claim) {
+    /// Like [`Self::upgrade`], but a name that another bundle owns stays with it. The new generation
+    /// notes the foreign files that are `left` in place of entries.
+    pub fn follow(&mut self, command: String, claim: &Claim, left: BTreeMap<PluginName, Digest>) {
         let mut own = claim.clone();
         own.builds.retain(|name, _| {
             self.table.get(name).is_none_or(|row| row.bundle.name() == claim.bundle.name())
         });
+        let earlier = self.steps.len();
         self.upgrade(command, &own);
+        if let Some(step) = self.steps.get_mut(earlier) {
+            step.manifest.files_left = left;
+        }
     }
 
     /// Keeps a bundle for later, unless it is in use.
@@ -142,7 +143,7 @@ impl Plan {
     }
 
     /// Makes an earlier generation the active one again, with the files that are `given_back`.
-    pub fn return_to(&mut self, manifest: Manifest, given_back: Table) {
+    pub fn return_to(&mut self, manifest: Manifest, given_back: &Table) {
         if self.state.active == Some(manifest.number) {
             return;
         }
@@ -158,7 +159,7 @@ impl Plan {
         for name in self.foreign_in(&manifest).keys() {
             self.state.adopted.remove(name);
         }
-        self.switch(command, manifest, false, given_back);
+        self.switch(command, manifest, false);
     }
 
     fn with_claims(&self, claims: &[Claim]) -> Table {
@@ -178,27 +179,22 @@ impl Plan {
         let number = Generation::after(self.state.last);
         self.state.last = Some(number);
         let (parent, created) = (self.state.active, self.now);
-        let manifest = Manifest { number, parent, created, command: command.clone(), table };
-        self.switch(command, manifest, true, Table::new());
+        let files_left = BTreeMap::new();
+        let manifest =
+            Manifest { number, parent, created, command: command.clone(), table, files_left };
+        self.switch(command, manifest, true);
     }
 
-    fn switch(&mut self, command: String, manifest: Manifest, is_new: bool, given_back: Table) {
+    fn switch(&mut self, command: String, manifest: Manifest, is_new: bool) {
         let changes = differences(&self.table, &manifest.table);
         self.table = manifest.table.clone();
         self.state.active = Some(manifest.number);
         self.state.waiting.retain(|bundle| self.table.values().all(|row| row.bundle != *bundle));
         self.log(command.clone());
-        self.steps.push(Step {
-            command,
-            manifest,
-            is_new,
-            changes,
-            given_back,
-            state: self.state.clone(),
-        });
+        self.steps.push(Step { command, manifest, is_new, changes, state: self.state.clone() });
     }
 
-    fn log(&mut self, command: String) {
+    pub fn log(&mut self, command: String) {
         let log = &mut self.state.log;
         log.push(Event { time: self.now, command, generation: self.state.active });
         log.drain(..log.len().saturating_sub(LOG_MAX));

@@ -1,0 +1,56 @@
+//! Observes the runtime and its network configurations.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use crate::change::snapshot::Snapshot;
+use crate::change::{Options, Request};
+use crate::node::{self, Runtime};
+use crate::store::State;
+use crate::{netconf, text};
+
+/// The directory of network configurations: the one given, remembered, or used by the runtime.
+pub fn conf_dir(
+    given: Option<&PathBuf>,
+    state: &State,
+    runtime: Option<&Runtime>,
+) -> Option<PathBuf> {
+    given.or(state.conf_dir.as_ref()).or(runtime.map(|runtime| &runtime.conf_dir)).cloned()
+}
+
+pub fn read(options: &Options, request: &Request, snapshot: &mut Snapshot) {
+    let Snapshot { dir: stable, store, configurations, warnings, .. } = snapshot;
+    let runtimes = node::runtimes(Some(stable));
+    let runtime = runtimes.iter().find(|runtime| runtime.uses(stable));
+    if let (None, Some(other), true) = (runtime, runtimes.first(), request.upgrades_self()) {
+        let (name, remedy) = (&other.name, other.remedy(stable));
+        let used = text::list(other.bin_dirs.iter().map(|dir| dir.display()));
+        warnings
+            .push(format!("{name} runs plugins from {used}, not {}; {remedy}", stable.display()));
+    }
+
+    configurations.given_dir = options.conf_dir.clone();
+    configurations.dir = conf_dir(options.conf_dir.as_ref(), &store.state, runtime);
+    let Some(dir) = &configurations.dir else { return };
+    let unchecked = |path: &Path, why: String| format!("{} is not checked: {why}", path.display());
+    let files = netconf::read_dir(dir, stable, runtime).unwrap_or_else(|error| {
+        // A new node has no such directory until its network provider starts.
+        let is_news = error.kind() != ErrorKind::NotFound;
+        warnings.extend(is_news.then(|| unchecked(dir, error.to_string())));
+        Vec::new()
+    });
+    for file in files {
+        match file.network.as_ref().err().or(file.broken_delegate.as_ref()) {
+            None => configurations.files.push(file.path),
+            Some(error) if file.needs.is_empty() => {
+                warnings.push(unchecked(&file.path, format!("{error:#}")));
+            }
+            Some(error) => {
+                warnings
+                    .push(format!("{} is checked only in part: {error:#}", file.path.display()));
+                configurations.files.push(file.path);
+            }
+        }
+        configurations.needs.extend(file.needs);
+    }
+}

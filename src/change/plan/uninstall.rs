@@ -1,0 +1,104 @@
+//! `uninstall`: each entry becomes what it stands for, and the store goes. What runs stays the same.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+
+use super::{Standing, StoreFate, Target};
+use crate::change::snapshot::{Occupant, Snapshot, Verdict};
+use crate::names::Generation;
+use crate::store::Table;
+use crate::{catalog, text};
+
+pub fn uninstall(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
+    if !snapshot.store.exists {
+        return Ok(());
+    }
+    target.store = StoreFate::Removed;
+    let entries = snapshot.occupants.iter().filter(|(_, occupant)| occupant.is_own_entry());
+    target.top.extend(entries.map(|(name, _)| (name.clone(), Standing::Nothing)));
+
+    let table = snapshot.store.table()?;
+    for (name, row) in table {
+        let original = snapshot.k3s.as_ref().and_then(|k3s| k3s.originals.get(name));
+        let standing = match (snapshot.occupant(name), original, snapshot.loss(name, &row.build)) {
+            (Occupant::File(file), ..) => {
+                target.objections.extend(match &file.verdict {
+                    Verdict::Plugin(_) | Verdict::NotAsked => None,
+                    Verdict::Broken(_) => {
+                        Some(format!("{name} would stay a broken file; run `cni-shim sync`"))
+                    }
+                    verdict => Some(format!("{name} would stay as it is, and {verdict}")),
+                });
+                continue;
+            }
+            (Occupant::Directory | Occupant::K3sLink(_), ..) => continue,
+            (Occupant::Nothing, ..) if catalog::is_watched(name.as_str()) => continue,
+            (_, Some(original), _) => Standing::Link(original.clone()),
+            (_, None, None) => Standing::File(row.clone()),
+            (_, None, Some(loss)) => {
+                let objection = format!("{name} would be lost: its build {loss}; install it again");
+                target.objections.push(objection);
+                continue;
+            }
+        };
+        target.top.insert(name.clone(), standing);
+    }
+    target.remarks.warnings.extend(older_links(snapshot, target));
+    target.objections.extend(dependent_pods(snapshot, table)?);
+    target.objections.extend(meta_plugin_use(snapshot));
+    Ok(())
+}
+
+/// After a rollback, or before an upgrade is followed, the links do not lead to k3s's latest.
+fn older_links(snapshot: &Snapshot, target: &Target) -> Option<String> {
+    let bin = &snapshot.k3s.as_ref()?.release.as_ref()?.bin;
+    let is_older = |it: &Standing| matches!(it, Standing::Link(to) if !to.starts_with(bin));
+    let names =
+        Vec::from_iter(target.top.iter().filter(|(_, it)| is_older(it)).map(|(name, _)| name));
+    (!names.is_empty()).then(|| {
+        format!(
+            "{} will lead to an earlier k3s release than the current one until k3s's next \
+             upgrade; do not delete that release's directory before then",
+            text::list(names)
+        )
+    })
+}
+
+/// The pods that were set up by a build other than the one that would remain.
+fn dependent_pods(snapshot: &Snapshot, table: &Table) -> Result<Vec<String>> {
+    let mut holders = BTreeMap::<Generation, BTreeSet<&str>>::new();
+    for attachment in snapshot.attachments()?.iter().filter(|it| it.is_live()) {
+        holders.entry(attachment.generation).or_default().insert(attachment.owner());
+    }
+    let objection = |(number, pods): (Generation, BTreeSet<&str>)| {
+        let lost = snapshot.store.manifest(number).ok()?.table.iter().filter(|(name, row)| {
+            table
+                .get(name)
+                .is_none_or(|it| !it.matches_daemon && it.build.digest != row.build.digest)
+        });
+        let bundles = BTreeSet::from_iter(lost.map(|(_, row)| &row.bundle));
+        (!bundles.is_empty()).then(|| {
+            format!(
+                "these pods need {} of generation {number} for their DEL: {}; delete them, or run \
+                 `cni-shim attachments release --generation {number}`",
+                text::list(bundles),
+                text::list(pods)
+            )
+        })
+    };
+    Ok(holders.into_iter().filter_map(objection).collect())
+}
+
+fn meta_plugin_use(snapshot: &Snapshot) -> Vec<String> {
+    let needs = snapshot.configurations.needs.iter().filter(|need| need.is_meta);
+    let files = BTreeSet::from_iter(needs.map(|need| &need.file)).into_iter().map(|file| {
+        format!("{} has the type cni-shim; give it its plugin's own type first", file.display())
+    });
+    // NetworkAttachmentDefinitions cannot be read from here, so any use of the form may be by one.
+    let has_run = snapshot.store.meta_table || !snapshot.store.meta_bundles.is_empty();
+    let definitions = "the meta-plugin form has set pods up; use --force once no \
+                       NetworkAttachmentDefinition has the type cni-shim, and the pods that had \
+                       one are gone";
+    files.chain(has_run.then(|| definitions.into())).collect()
+}
