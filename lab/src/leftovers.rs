@@ -47,7 +47,9 @@ fn links() -> Vec<String> {
 fn rules(listing: &str) -> Vec<String> {
     let listing = sh(listing);
     let lines = listing.lines().map(str::trim).filter(|line| !line.starts_with('#'));
+    // The native portmap has shared rules for the node's own addresses.
     lines
+        .filter(|line| !line.contains("goto hostport_dnat"))
         .filter(|line| names_an_address(line) || names_a_pod_chain(line))
         .map(str::to_owned)
         .collect()

@@ -88,6 +88,12 @@ impl Batch {
         message.serialize(buffer.payload_mut());
         self.count += 1;
     }
+
+    /// Puts `message` in the place of the first one, which must be of the same length.
+    pub fn replace_first(&mut self, message: &impl NetlinkSerializable) {
+        let first = Self::of(message, 0).bytes;
+        self.bytes[..first.len()].copy_from_slice(&first);
+    }
 }
 
 pub struct Socket(netlink_sys::Socket);
@@ -168,6 +174,11 @@ impl Socket {
         }
         self.0.send(&batch.bytes, 0)?;
         self.drain(&mut |_, payload| on_reply(payload))
+    }
+
+    /// Lets this many bytes of notifications wait, where that is permitted.
+    pub fn set_queue_len(&self, bytes: usize) {
+        let _ = setsockopt(&self.0, sockopt::RcvBufForce, &bytes);
     }
 
     /// Starts receiving the notifications of multicast groups.

@@ -91,13 +91,6 @@ fn plugins() -> Vec<Fault> {
         )
         .with_native()
         .says("vlan"),
-        error(
-            "option-unsupported",
-            "ipvs",
-            r#"$BIN/cni-shim install "$NATIVE" --only portmap; ip link add kube-ipvs0 type bridge"#,
-        )
-        .with_native()
-        .says("IPVS"),
         subnet_file("absent", "rm /run/flannel/subnet.env").says("/run/flannel/subnet.env"),
         subnet_file("incomplete", "sed -i /MTU/d /run/flannel/subnet.env").says("FLANNEL_MTU"),
         subnet_file("quoted", r#"sed -i 's/SUBNET=\(.*\)/SUBNET="\1"/' /run/flannel/subnet.env"#)

@@ -7,7 +7,7 @@ use cni_shim_lab::traffic::{NEIGHBOUR, NEIGHBOUR_V6, NODE, NODE_V6, Server, prob
 use cni_shim_lab::{Netns, Test, assert_nothing_left, sh, wait_for};
 use serde_json::json;
 
-use crate::site::{self, GATEWAY, Plugins, Pod, mapping, on_site, tcp, udp_socket};
+use crate::site::{self, GATEWAY, Plugins, Pod, Ports, mapping, on_site, tcp, udp_socket};
 
 const LOCALHOST: Ipv4Addr = Ipv4Addr::LOCALHOST;
 /// The rule that kubelet adds. Go's portmap has no guard of its own.
@@ -21,6 +21,9 @@ pub fn tests() -> Vec<Test> {
         Test::case(a_udp_flow_follows_the_mapping, IpAddr::V4(NODE)),
         Test::case(a_udp_flow_follows_the_mapping, IpAddr::V6(NODE_V6)),
     ];
+    for plugin in ["portmap", "bridge"] {
+        tests.push(Test::case(any_add_restores_the_guard, plugin));
+    }
     for plugins in Plugins::BOTH {
         tests.extend([
             Test::case(traffic_to_another_host_passes_through, plugins),
@@ -94,6 +97,27 @@ fn a_pod_cannot_reach_the_nodes_loopback(plugins: Plugins) {
 
     sh(if plugins == Plugins::Go { "iptables -F INPUT" } else { REMOVE_GUARD });
     assert_eq!(reach(&pod.netns, Tcp, (LOCALHOST, 9000)).server, "node");
+}
+
+fn any_add_restores_the_guard(plugin: &str) {
+    site::lan();
+    let _service = Server::start("node", &Netns::host(), 9000);
+    let add_without_mappings = |name| match plugin {
+        "bridge" => drop(Pod::attach(name, Plugins::Native, &site::bridge())),
+        _ => drop(Ports::imaginary(name, 99, []).add()),
+    };
+    let pod = Pod::new("pod");
+    // kube-proxy sets this one, and guards it itself.
+    sh("echo 1 >/proc/sys/net/ipv4/conf/all/route_localnet");
+    add_without_mappings("early");
+    assert_eq!(sh("nft list ruleset; echo 0 >/proc/sys/net/ipv4/conf/all/route_localnet"), "");
+
+    pod.ports([tcp(8080)]).add();
+    route_localhost(&pod.netns, GATEWAY);
+    sh("nft flush ruleset");
+    assert_eq!(reach(&pod.netns, Tcp, (LOCALHOST, 9000)).server, "node");
+    add_without_mappings("late");
+    assert_eq!(probe(&pod.netns, Tcp, (LOCALHOST, 9000)), None);
 }
 
 fn a_pod_cannot_pose_as_localhost() {

@@ -2,8 +2,12 @@
 
 use std::process::ExitCode;
 
+mod addresses;
+mod contention;
 mod differences;
 mod exposure;
+mod kernels;
+mod last_release;
 mod masquerade;
 mod matrix;
 mod neighbours;
@@ -23,5 +27,9 @@ fn main() -> ExitCode {
         requests::tests(),
         masquerade::tests(),
         switching::tests(),
+        addresses::tests(),
+        contention::tests(),
+        last_release::tests(),
+        kernels::tests(),
     ])
 }

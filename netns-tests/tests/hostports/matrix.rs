@@ -27,6 +27,11 @@ const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6A
 const LOCAL: [IpAddr; 4] =
     [IpAddr::V4(NODE), IpAddr::V6(NODE_V6), IpAddr::V4(GATEWAY), IpAddr::V6(GATEWAY_V6)];
 const REMOTE: [IpAddr; 2] = [IpAddr::V4(NEIGHBOUR), IpAddr::V6(NEIGHBOUR_V6)];
+const KUBE_PROXY_RULES: &str = "for iptables in iptables ip6tables; do
+    $iptables -t nat -N KUBE-MARK-MASQ
+    $iptables -t nat -A KUBE-MARK-MASQ -j MARK --or-mark 0x4000
+    $iptables -t nat -A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE
+done";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Setting {
@@ -34,6 +39,9 @@ enum Setting {
     MasqAll,
     NoSnat,
     NoBridgeNetfilter,
+    KubeMarkMasq,
+    /// The ruleset has been saved as text and loaded again.
+    Reloaded,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,12 +61,16 @@ struct Cell {
 }
 
 pub fn tests() -> Vec<Test> {
-    let settings =
-        [Setting::Default, Setting::MasqAll, Setting::NoSnat, Setting::NoBridgeNetfilter];
-    on_site(settings.into_iter().flat_map(|setting| {
-        Plugins::BOTH.map(|plugins| {
-            Test::named(format!("matrix::{setting:?}::{plugins}"), move || check(setting, plugins))
-        })
+    let settings = [
+        Setting::Default,
+        Setting::MasqAll,
+        Setting::NoSnat,
+        Setting::NoBridgeNetfilter,
+        Setting::KubeMarkMasq,
+    ];
+    let cases = settings.into_iter().flat_map(|setting| Plugins::BOTH.map(|by| (setting, by)));
+    on_site(cases.chain([(Setting::Reloaded, Plugins::Native)]).map(|(setting, plugins)| {
+        Test::named(format!("matrix::{setting:?}::{plugins}"), move || check(setting, plugins))
     }))
 }
 
@@ -95,7 +107,15 @@ fn check(setting: Setting, plugins: Plugins) {
         .zip(HOST_IPS)
         .flat_map(|(port, host_ip)| PROTOCOLS.map(|protocol| mapping(protocol, host_ip, port)));
     let ports = pod.ports(mappings).by(plugins).with("snat", setting != Setting::NoSnat);
-    let ports = ports.with("masqAll", setting == Setting::MasqAll).add();
+    let mut ports = ports.with("masqAll", setting == Setting::MasqAll);
+    if setting == Setting::KubeMarkMasq {
+        sh(KUBE_PROXY_RULES);
+        ports = ports.with("externalSetMarkChain", "KUBE-MARK-MASQ");
+    }
+    let ports = ports.add();
+    if setting == Setting::Reloaded {
+        sh("nft list ruleset >/tmp/saved; nft flush ruleset; nft -f /tmp/saved");
+    }
 
     let host = Netns::host();
     let observe = |cell: &Cell| {

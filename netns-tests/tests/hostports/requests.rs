@@ -12,7 +12,6 @@ pub fn tests() -> Vec<Test> {
     on_site([
         Test::new(results_and_error_codes_are_gos),
         Test::new(what_cannot_be_native_is_refused),
-        Test::new(mappings_are_refused_beside_ipvs),
         Test::new(a_failed_add_leaves_nothing),
         Test::new(add_needs_no_route_to_the_pod),
         Test::new(a_call_is_one_batch_and_no_process).needs([Program("strace")]),
@@ -51,6 +50,7 @@ fn results_and_error_codes_are_gos() {
         with_key("prevResult", Value::Null),
         with_key("backend", json!("pf")),
         with_key("markMasqBit", json!(32)),
+        with_key("markMasqBit", json!(13)).with("externalSetMarkChain", "KUBE-MARK-MASQ"),
         with_key("snat", json!("yes")),
     ];
     for (accepted, requests) in [(true, &good[..]), (false, &bad[..])] {
@@ -72,7 +72,7 @@ fn results_and_error_codes_are_gos() {
 fn what_cannot_be_native_is_refused() {
     let options = [
         ("backend", json!("iptables")),
-        ("externalSetMarkChain", json!("KUBE-MARK-MASQ")),
+        ("externalSetMarkChain", json!("MY-MARK-MASQ")),
         ("conditionsV4", json!(["!", "-d", "192.0.2.0/24"])),
         ("conditionsV6", json!(["ip6", "daddr", "!=", "fc00::/7"])),
     ];
@@ -89,19 +89,6 @@ fn what_cannot_be_native_is_refused() {
         ports.del();
     }
     assert_eq!(sh("nft list ruleset"), "");
-}
-
-fn mappings_are_refused_beside_ipvs() {
-    let earlier = Ports::imaginary("earlier", 2, [tcp(8080)]).add();
-    sh("ip link add kube-ipvs0 type bridge; ip address add 10.43.0.1/32 dev kube-ipvs0");
-    for host_ip in ["", "10.43.0.1"] {
-        let ports = Ports::imaginary("pod", 3, [mapping("tcp", host_ip, 443)]);
-        assert_eq!(ports.call("ADD").fails_with("IPVS").json()["code"], 2);
-        ports.del();
-    }
-    Ports::imaginary("pod", 3, []).add().del();
-    earlier.del();
-    assert!(!sh("nft list ruleset").contains("cbr0"));
 }
 
 fn a_failed_add_leaves_nothing() {
@@ -127,7 +114,9 @@ fn a_call_is_one_batch_and_no_process() {
         ["execve(", "BATCH_BEGIN", "socket("].map(|call| trace.matches(call).count())
     };
     for verb in ["ADD", "CHECK", "DEL"] {
-        assert_eq!(trace(verb, &Ports::imaginary("pod", 2, [])), [1, 0, 0], "{verb}");
+        // An ADD asks for the node's addresses, to see whether the loopback guard is needed.
+        let sockets = usize::from(verb == "ADD");
+        assert_eq!(trace(verb, &Ports::imaginary("pod", 2, [])), [1, 0, sockets], "{verb}");
         let ports = Ports::imaginary("pod", 2, [tcp(8080), mapping("udp", "", 53)]);
         assert_eq!(trace(verb, &ports)[..2], [1, 1], "{verb}");
     }

@@ -81,9 +81,13 @@ impl Pod {
     }
 
     pub fn attach(name: &str, plugins: Plugins, bridge: &Value) -> Self {
+        Self::attach_by(name, &plugins.caller(), bridge)
+    }
+
+    pub fn attach_by(name: &str, caller: &Caller, bridge: &Value) -> Self {
         let netns = Netns::new(name);
         netns.sh("ip link set lo up");
-        let result = plugins.caller().call("ADD", bridge, &netns.attachment()).ok().json();
+        let result = caller.call("ADD", bridge, &netns.attachment()).ok().json();
         Self { _server: Server::start(name, &netns, POD_PORT), netns, result }
     }
 

@@ -16,6 +16,7 @@ mod portmap;
 #[path = "../../../crates/cni/src/properties.rs"]
 mod properties;
 mod protocol;
+mod support;
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;

@@ -2,8 +2,11 @@
 
 use crate::nftables::End::{Destination, Source};
 use crate::nftables::Field::{Address, First, Last};
-use crate::nftables::{Chain, Family, Hook, Layout, Netfilter, Owner, Peers, Prefix, Rule, Set};
+use crate::nftables::{
+    Chain, Family, Feature, Hook, Layout, Netfilter, Owner, Peers, Prefix, Rule, Set,
+};
 use crate::protocol::{Attachment, Call, Error, Outcome, Result, ValidAttachments};
+use crate::{helper, support};
 
 /// After iptables' 100, so that an administrator's own SNAT rule wins, as it does with upstream's.
 const CHAIN: Chain = Chain {
@@ -13,6 +16,8 @@ const CHAIN: Chain = Chain {
 
 const LAYOUT: Layout =
     Layout { chains: &[CHAIN], maps: &[], peers: "pod_subnets", fixed_rules, peers_rule };
+
+const FEATURES: &[Feature] = &[Feature::Tables, Feature::NatChains, Feature::Masquerade];
 
 fn fixed_rules() -> Vec<Rule> {
     let exempt =
@@ -30,10 +35,18 @@ fn peers_rule(subnets: Set, prefix: Prefix) -> Rule {
         .masquerade()
 }
 
+pub fn refuse_node() -> Result<()> {
+    support::require(FEATURES, "ipMasq")
+}
+
 /// Masquerades all of the pod's addresses in `outcome`, or none.
 pub fn add(call: &Call, attachment: &Attachment, outcome: &Outcome) -> Result<()> {
     let (owner, peers) = (call.owner(attachment), peers(attachment, outcome));
-    Ok(Netfilter::open()?.transact(|transaction| LAYOUT.add(transaction, &owner, &peers))?)
+    let added = support::transact(FEATURES, |transaction| {
+        LAYOUT.repair(transaction, &[], &peers)?;
+        LAYOUT.add(transaction, &owner, &peers)
+    });
+    added.map(drop)
 }
 
 pub fn check(call: &Call, attachment: &Attachment, outcome: &Outcome) -> Result<()> {
@@ -48,21 +61,21 @@ pub fn check(call: &Call, attachment: &Attachment, outcome: &Outcome) -> Result<
     }
 }
 
-/// Needs neither the namespace nor the addresses. The connection is returned because it is slow to
-/// close at once.
-pub fn del(call: &Call, attachment: &Attachment) -> Result<Option<Netfilter>> {
+/// Needs neither the namespace nor the addresses.
+pub fn del(call: &Call, attachment: &Attachment) -> Result<()> {
     let leaving = call.owner(attachment);
     remove(|owner| *owner == leaving)
 }
 
 pub fn gc(call: &Call, valid: &ValidAttachments) -> Result<()> {
-    remove(Owner::stale(&call.network, valid.iter())).map(drop)
+    remove(Owner::stale(&call.network, valid.iter()))
 }
 
-fn remove(gone: impl Fn(&Owner) -> bool) -> Result<Option<Netfilter>> {
-    let Some(netfilter) = Netfilter::open_if_supported()? else { return Ok(None) };
+fn remove(gone: impl Fn(&Owner) -> bool) -> Result<()> {
+    let Some(mut netfilter) = Netfilter::open_if_supported()? else { return Ok(()) };
     netfilter.transact(|transaction| LAYOUT.remove(transaction, &gone))?;
-    Ok(Some(netfilter))
+    helper::close(netfilter.into_sockets());
+    Ok(())
 }
 
 fn peers(attachment: &Attachment, outcome: &Outcome) -> Vec<Peers> {

@@ -49,11 +49,12 @@ impl Netfilter {
         selection: &Selection,
         mut stale: impl FnMut(&Flow) -> bool,
     ) -> Result<()> {
-        let deletions = self.0.dump(&selection.listing(), |payload| {
+        let deletions = self.requests.dump(&selection.listing(), |payload| {
             let entry = message::body(payload);
             stale(&selection.parse(entry)?).then(|| deletion(entry, selection.family))?
         })?;
-        let delete = |deletion| netlink::tolerate(self.0.change(deletion, 0), &[libc::ENOENT]);
+        let delete =
+            |deletion| netlink::tolerate(self.requests.change(deletion, 0), &[libc::ENOENT]);
         deletions.iter().try_for_each(delete)
     }
 }

@@ -9,10 +9,8 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
-use super::message::Message;
 use super::{
-    Chain, Column, Element, Family, Owner, Prefix, Rule, Set, Shape, TABLE, Transaction, in_table,
-    octets,
+    Chain, Column, Element, Family, Owner, Prefix, Rule, Set, Shape, TABLE, Transaction, octets,
 };
 use crate::netlink::Result;
 
@@ -47,6 +45,10 @@ fn prefix_in(key: &[u8], family: Family) -> Prefix {
     Prefix { family, length }
 }
 
+fn prefixes(peers: &[Peers]) -> BTreeSet<Prefix> {
+    peers.iter().map(|peers| peers.prefix()).collect()
+}
+
 pub struct Layout {
     pub chains: &'static [Chain],
     pub maps: &'static [Shape],
@@ -58,12 +60,39 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Adds `peers`, after restoring whatever is missing of the chains, sets and rules.
-    pub fn add(&self, transaction: &mut Transaction, owner: &Owner, peers: &[Peers]) -> Result<()> {
-        // Declaring what exists counts as an update, which costs a grace period.
-        if self.missing_rule(transaction, peers)?.is_some() {
-            self.rebuild(transaction, peers)?;
+    /// Restores whatever is missing of the chains, the sets, and the rules that `peers` need. It
+    /// keeps the elements, so that other pods lose nothing.
+    ///
+    /// `node_rules` follow the fixed rules. They change with the node, so an outdated one is removed.
+    pub fn repair(
+        &self,
+        transaction: &mut Transaction,
+        node_rules: &[Rule],
+        peers: &[Peers],
+    ) -> Result<()> {
+        let mut prefixes = prefixes(peers);
+        let rules = self.rules(node_rules, &prefixes);
+        let wanted = BTreeSet::from_iter(rules.iter().map(|rule| &rule.name));
+        let present = transaction.rule_names()?;
+        let present = BTreeSet::from_iter(&present);
+        let follows_node = |chain: &str| node_rules.iter().any(|rule| rule.name.0 == chain);
+        if wanted.is_subset(&present)
+            && !present.difference(&wanted).any(|(chain, _)| follows_node(chain))
+        {
+            return Ok(());
         }
+        let mut sets = Vec::new();
+        for family in Family::BOTH {
+            let set = self.peers_set(family);
+            prefixes.extend(transaction.list(set)?.iter().map(|held| prefix_in(&held.key, family)));
+            sets.extend(self.maps.iter().map(|shape| shape.of(family)).chain([set]));
+        }
+        transaction.replace_rules(&sets, self.chains, &self.rules(node_rules, &prefixes));
+        Ok(())
+    }
+
+    /// Adds `peers`, after [`Self::repair`].
+    pub fn add(&self, transaction: &mut Transaction, owner: &Owner, peers: &[Peers]) -> Result<()> {
         for peers in BTreeSet::from_iter(peers) {
             let (set, element) = (self.peers_set(Family::of(peers.pod)), peers.element(owner));
             match transaction.get(set, &element.key)? {
@@ -77,17 +106,16 @@ impl Layout {
         Ok(())
     }
 
-    /// Says what is missing of all that [`Self::add`] sets up.
+    /// Says what is missing of `peers` and their rules. The node's rules do not count: a pod is not
+    /// at fault if the node has changed, or if the last release has written the chains since.
     pub fn fault(
         &self,
         transaction: &Transaction,
         owner: &Owner,
         peers: &[Peers],
     ) -> Result<Option<String>> {
-        if let Some(Rule { name: (chain, comment), .. }) = self.missing_rule(transaction, peers)? {
-            return Ok(Some(format!(
-                "chain {chain} of table inet {TABLE} lacks the rule {comment:?}"
-            )));
+        if let Some(fault) = transaction.missing_rule(&self.rules(&[], &prefixes(peers)))? {
+            return Ok(Some(fault));
         }
         for peers in peers {
             let (set, element) = (self.peers_set(Family::of(peers.pod)), peers.element(owner));
@@ -115,35 +143,11 @@ impl Layout {
         Ok(())
     }
 
-    /// Rules vouch for the rest: the kernel keeps a chain or set for as long as a rule needs it.
-    fn missing_rule(&self, transaction: &Transaction, peers: &[Peers]) -> Result<Option<Rule>> {
-        let present = transaction.rule_names()?;
-        let mut rules = self.rules(peers.iter().map(|peers| peers.prefix()).collect());
-        Ok(rules.find(|rule| !present.contains(&rule.name)))
-    }
-
-    /// Replaces the rules and keeps the elements, so that other pods lose nothing.
-    fn rebuild(&self, transaction: &mut Transaction, peers: &[Peers]) -> Result<()> {
-        let mut prefixes: BTreeSet<Prefix> = peers.iter().map(|peers| peers.prefix()).collect();
-        transaction.declare(&Message::nftables(libc::NFT_MSG_NEWTABLE, in_table()));
-        for family in Family::BOTH {
-            let set = self.peers_set(family);
-            prefixes.extend(transaction.list(set)?.iter().map(|held| prefix_in(&held.key, family)));
-            for set in self.maps.iter().map(|shape| shape.of(family)).chain([set]) {
-                transaction.declare(&set.declaration());
-            }
-        }
-        for chain in self.chains {
-            transaction.declare(&chain.declaration());
-            transaction.flush(chain);
-        }
-        self.rules(prefixes).for_each(|rule| transaction.append(rule));
-        Ok(())
-    }
-
-    fn rules(&self, prefixes: BTreeSet<Prefix>) -> impl Iterator<Item = Rule> {
-        let for_prefix = |prefix: Prefix| (self.peers_rule)(self.peers_set(prefix.family), prefix);
-        (self.fixed_rules)().into_iter().chain(prefixes.into_iter().map(for_prefix))
+    fn rules(&self, node_rules: &[Rule], prefixes: &BTreeSet<Prefix>) -> Vec<Rule> {
+        let for_prefix =
+            |prefix: &Prefix| (self.peers_rule)(self.peers_set(prefix.family), *prefix);
+        let rules = (self.fixed_rules)().into_iter().chain(node_rules.iter().cloned());
+        rules.chain(prefixes.iter().map(for_prefix)).collect()
     }
 
     fn peers_set(&self, family: Family) -> Set {

@@ -6,21 +6,28 @@
 mod chain;
 pub mod conntrack;
 mod layout;
+mod mapping;
 mod message;
+mod netfilter;
 mod owner;
 mod rule;
 mod ruleset;
 mod set;
+mod support;
 mod transaction;
+mod watch;
 
 pub use chain::{Chain, Hook};
 pub use layout::{Layout, Peers};
+pub use mapping::{DISPLACED, HOSTPORTS, Mapping, Protocol};
 pub use message::{Family, from_octets, octets};
+pub use netfilter::Netfilter;
 pub use owner::Owner;
 pub use rule::{End, Field, Prefix, Rule};
 pub use ruleset::{Ruleset, TableFamily};
 pub use set::{Column, Element, Set, Shape};
-pub use transaction::{Netfilter, Transaction};
+pub use support::{Feature, lack_of};
+pub use transaction::Transaction;
 
 use message::Attributes;
 

@@ -2,8 +2,10 @@
 
 use std::net::Ipv6Addr;
 
+use ipnetwork::IpNetwork;
+
 use super::message::{self, Attributes, Message};
-use super::{Chain, Family, Set, in_table};
+use super::{Chain, Family, Set, in_table, octets};
 use crate::netlink;
 
 pub(super) const NFTA_RULE_CHAIN: u16 = 2;
@@ -16,6 +18,8 @@ const NFTA_EXPR_DATA: u16 = 2;
 /// The first of the four-byte registers. Every test starts anew from it.
 const REGISTER: u32 = libc::NFT_REG32_00 as u32;
 const LOOPBACK_INDEX: u32 = 1;
+const NFTA_FIB_F_DADDR: u32 = 1 << 1;
+const NFTA_FIB_F_IIF: u32 = 1 << 3;
 
 /// The length of a subnet's prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,10 +55,12 @@ pub enum Field {
     DestinationPort,
 }
 
-/// A rule's chain and comment, by which it is recognised: a rule that changes needs a new comment.
+/// A rule's chain and comment, by which it is recognised. The last release looks for its own names
+/// in a table that it shares with this one, so those must stay.
 pub type RuleName = (String, String);
 
 /// A rule, built from left to right as `nft` shows it.
+#[derive(Clone)]
 pub struct Rule {
     pub(super) name: RuleName,
     expressions: Attributes,
@@ -73,6 +79,20 @@ impl Rule {
     pub fn arrived_on_loopback(self) -> Self {
         self.meta(libc::NFT_META_IIF, REGISTER)
             .compare(libc::NFT_CMP_EQ, &LOOPBACK_INDEX.to_ne_bytes())
+    }
+
+    /// `link` must need no quoting, since `nft` has no escapes.
+    pub fn not_arrived_on(self, link: &str) -> Self {
+        let mut name = link.as_bytes().to_vec();
+        name.resize(libc::IFNAMSIZ, 0);
+        self.meta(libc::NFT_META_IIFNAME, REGISTER).compare(libc::NFT_CMP_NEQ, &name)
+    }
+
+    pub fn destination_in(self, subnet: IpNetwork) -> Self {
+        let family = Family::of(subnet.ip());
+        self.family(family)
+            .load(&[Field::First(End::Destination, Prefix { family, length: subnet.prefix() })])
+            .compare(libc::NFT_CMP_EQ, &octets(subnet.network()))
     }
 
     /// Matches 127.0.0.0/8 or ::1.
@@ -94,13 +114,17 @@ impl Rule {
         }
     }
 
-    /// Matches a destination that is one of this host's addresses.
-    pub fn local_destination(self) -> Self {
-        let (address_type, of_destination) = (3, 2);
-        self.with("fib", numbers(&[REGISTER, address_type, of_destination]))
-            .compare(libc::NFT_CMP_EQ, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
+    /// Matches a destination that is none of this host's addresses.
+    pub fn foreign_destination(self) -> Self {
+        self.destination_type(0, libc::NFT_CMP_NEQ)
     }
 
+    /// Matches a destination that is an address of the link on which the packet arrived.
+    pub fn destination_on_arrival_link(self) -> Self {
+        self.destination_type(NFTA_FIB_F_IIF, libc::NFT_CMP_EQ)
+    }
+
+    /// Linux 5.10 and 6.1 refuse this test on a map.
     pub fn within(self, key: &[Field], set: Set) -> Self {
         self.load(key).with("lookup", lookup(set))
     }
@@ -109,6 +133,14 @@ impl Rule {
         const NFTA_LOOKUP_FLAGS: u16 = 5;
         let inverted = lookup(set).number(NFTA_LOOKUP_FLAGS, libc::NFT_LOOKUP_F_INV as u32);
         self.load(key).with("lookup", inverted)
+    }
+
+    /// Matches a connection whose destination a NAT rule has changed.
+    pub fn redirected(self) -> Self {
+        const IPS_DST_NAT: u32 = 1 << 5;
+        self.with("ct", numbers(&[REGISTER, libc::NFT_CT_STATUS as u32]))
+            .bitwise(REGISTER, &IPS_DST_NAT.to_ne_bytes(), &[0; 4])
+            .compare(libc::NFT_CMP_NEQ, &[0; 4])
     }
 
     /// Matches a connection that has this conntrack label.
@@ -138,6 +170,12 @@ impl Rule {
             .with("nat", to_address.number(NFTA_NAT_REG_PROTO_MIN, port))
     }
 
+    /// A redirection that needs no map, to try the kernel with.
+    pub(super) fn dnat_to_itself(self) -> Self {
+        let nat = numbers(&[libc::NFT_NAT_DNAT as u32, Family::V4.number().into(), REGISTER]);
+        self.load(&[Field::Address(End::Destination, Family::V4)]).with("nat", nat)
+    }
+
     pub fn masquerade(self) -> Self {
         self.with("masq", Attributes::new())
     }
@@ -150,15 +188,15 @@ impl Rule {
         self.verdict(numbers(&[libc::NF_DROP as u32]))
     }
 
-    pub fn jump(self, chain: &Chain) -> Self {
+    pub fn goto(self, chain: &Chain) -> Self {
         const NFTA_VERDICT_CHAIN: u16 = 2;
-        self.verdict(numbers(&[libc::NFT_JUMP as u32]).text(NFTA_VERDICT_CHAIN, chain.name))
+        self.verdict(numbers(&[libc::NFT_GOTO as u32]).text(NFTA_VERDICT_CHAIN, chain.name))
     }
 
-    pub(super) fn declaration(self) -> Message {
+    pub(super) fn declaration(&self) -> Message {
         let attributes = in_table()
             .text(NFTA_RULE_CHAIN, &self.name.0)
-            .nested(NFTA_RULE_EXPRESSIONS, self.expressions)
+            .nested(NFTA_RULE_EXPRESSIONS, self.expressions.clone())
             .comment(NFTA_RULE_USERDATA, &self.name.1);
         Message::nftables(libc::NFT_MSG_NEWRULE, attributes)
     }
@@ -168,6 +206,12 @@ impl Rule {
         let rule = message::body(payload);
         let chain = netlink::text(netlink::attribute(rule, NFTA_RULE_CHAIN)?);
         Some((chain, message::comment(rule, NFTA_RULE_USERDATA)?))
+    }
+
+    fn destination_type(self, flags: u32, operator: libc::c_int) -> Self {
+        const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
+        self.with("fib", numbers(&[REGISTER, NFT_FIB_RESULT_ADDRTYPE, NFTA_FIB_F_DADDR | flags]))
+            .compare(operator, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
     }
 
     fn starts_with(self, end: End, family: Family, start: &[u8]) -> Self {

@@ -54,7 +54,7 @@ impl Ruleset {
         family: TableFamily,
         names: &[(u16, &str)],
     ) -> Result<Vec<Vec<u8>>> {
-        let Some(Netfilter(socket)) = &self.0 else { return Ok(Vec::new()) };
+        let Some(Netfilter { requests: socket, .. }) = &self.0 else { return Ok(Vec::new()) };
         let names = names.iter().fold(Attributes::new(), |all, (kind, name)| all.text(*kind, name));
         let request = Message::nftables(request, names).in_family(family as u8);
         match socket.dump(&request, |payload| Some(message::body(payload).to_vec())) {

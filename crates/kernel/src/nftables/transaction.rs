@@ -1,151 +1,119 @@
-//! Reading the table and changing it as one atomic step.
+//! What a call can read of the table, and the changes that it can stage.
 
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
-use std::time::{Duration, Instant};
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 
-use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL};
-
-use super::message::{self, Attributes, Message};
+use super::message::{self, Message};
 use super::rule::RuleName;
-use super::{Element, Rule, Set, TABLE, in_table};
+use super::watch::{Version, begin_if_still};
+use super::{Chain, Element, Rule, Set, TABLE, in_table};
 use crate::netlink::{self, Batch, Socket};
-use crate::{Context, Error, Result};
 
-const LOCK: &str = "/run/cni-shim-plugins.lock";
-/// How long to go on starting again while other programs keep changing the ruleset.
-const PATIENCE: Duration = Duration::from_secs(30);
-const NFTA_GEN_ID: u16 = 1;
-const REQUIREMENTS: &str = "this needs CAP_NET_ADMIN, and Linux 5.2 or later with nftables (inet, nat, \
-    masq, fib, ct) and conntrack labels; upstream's plugins need less";
-
-/// A connection to netfilter.
-///
-/// Closing it after a removal waits for an RCU grace period, some milliseconds from the commit. A
-/// caller with other slow work does that work first.
-pub struct Netfilter(pub(super) Socket);
-
-impl Netfilter {
-    pub fn open() -> Result<Self> {
-        explain(Socket::open(libc::NETLINK_NETFILTER).map(Self))
-    }
-
-    /// `None` on a kernel without nftables, where there can be nothing to remove.
-    pub fn open_if_supported() -> Result<Option<Self>> {
-        let socket = Socket::open(libc::NETLINK_NETFILTER);
-        match socket.and_then(|socket| ruleset_version(&socket).map(|_| socket)) {
-            Ok(socket) => Ok(Some(Self(socket))),
-            Err(error) => match error.errno {
-                libc::EPROTONOSUPPORT | libc::EOPNOTSUPP | libc::EINVAL => Ok(None),
-                _ => explain(Err(error)),
-            },
-        }
-    }
-
-    /// Runs `plan`, and commits what it staged provided that the ruleset is still the one that it
-    /// read. If not, it runs again.
-    pub fn transact<T>(&self, plan: impl Fn(&mut Transaction) -> netlink::Result<T>) -> Result<T> {
-        let _turn = take_turn();
-        let start = Instant::now();
-        loop {
-            match self.attempt(&plan) {
-                Err(error) if matches!(error.errno, libc::ERESTART | libc::EINTR) => {}
-                result => return explain(result),
-            }
-            if start.elapsed() > PATIENCE {
-                return Err(Error::new("the nftables ruleset never stops changing")
-                    .details("`nft monitor` shows which program changes it"));
-            }
-        }
-    }
-
-    fn attempt<T>(
-        &self,
-        plan: impl Fn(&mut Transaction) -> netlink::Result<T>,
-    ) -> netlink::Result<T> {
-        let unchanged =
-            Attributes::new().bytes(libc::NFNL_BATCH_GENID as u16, &ruleset_version(&self.0)?);
-        let batch = Batch::of(&Message::bracket(libc::NFNL_MSG_BATCH_BEGIN, unchanged), 0);
-        let mut transaction = Transaction { socket: &self.0, batch };
-        let planned = plan(&mut transaction)?;
-        // An empty batch is sent too: it proves that what was read is of one version.
-        transaction.batch.push(&Message::bracket(libc::NFNL_MSG_BATCH_END, Attributes::new()), 0);
-        self.0.exchange(&transaction.batch, &mut |_| {})?;
-        Ok(planned)
-    }
-}
-
-fn explain<T>(result: netlink::Result<T>) -> Result<T> {
-    result
-        .cannot(format_args!("use the nftables table inet {TABLE}"))
-        .map_err(|error| error.details(REQUIREMENTS))
-}
-
-/// The number that every commit in this network namespace increases.
-fn ruleset_version(socket: &Socket) -> netlink::Result<[u8; 4]> {
-    socket.get(&Message::nftables(libc::NFT_MSG_GETGEN, Attributes::new()), |payload| {
-        netlink::attribute(message::body(payload), NFTA_GEN_ID)?.try_into().ok()
-    })
-}
-
-/// Queues behind other calls, so that a burst of them does not keep restarting one another.
-/// Only speed depends on it.
-fn take_turn() -> Option<File> {
-    let file = File::options().append(true).create(true).mode(0o600).open(LOCK).ok()?;
-    file.lock().ok().map(|()| file)
-}
-
-/// Reads see the ruleset as it was, without the changes staged so far. What does not exist is empty.
+/// Reads see the table as it was, without the changes staged so far. What does not exist is empty.
 pub struct Transaction<'a> {
     socket: &'a Socket,
-    batch: Batch,
+    pub(super) batch: Batch,
+    pub(super) is_empty: bool,
 }
 
-impl Transaction<'_> {
+impl<'a> Transaction<'a> {
+    pub(super) fn new(socket: &'a Socket) -> Self {
+        Self { socket, batch: Batch::of(&begin_if_still(Version::default()), 0), is_empty: true }
+    }
+
     pub fn get(&self, set: Set, key: &[u8]) -> netlink::Result<Option<Element>> {
-        or_empty(self.socket.get(&set.lookup(key), |payload| Some(Element::parse(payload).pop())))
+        match self.socket.get(&set.lookup(key), |payload| Some(Element::parse(payload).pop())) {
+            Err(error) if error.errno == libc::ENOENT => Ok(None),
+            found => found,
+        }
     }
 
     /// Every element, in the order of the keys. Unlike the rest, this grows with the set.
     pub fn list(&self, set: Set) -> netlink::Result<Vec<Element>> {
-        let parts = self.socket.dump(&set.listing(), |payload| Some(Element::parse(payload)));
-        let mut elements: Vec<Element> = or_empty(parts)?.into_iter().flatten().collect();
+        let mut elements = self.dump(&set.listing(), Element::parse)?;
         elements.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         // The kernel resumes a listing by position, and resizes a hash table in the background
         // with no new version. If that made it skip an element, it also repeated one.
         if elements.windows(2).any(|pair| pair[0].key == pair[1].key) {
-            return Err(netlink::Error::from_errno(libc::EINTR));
+            return Err(netlink::Error::from_errno(libc::ERESTART));
         }
         Ok(elements)
     }
 
     pub fn insert(&mut self, set: Set, element: &Element) {
-        self.batch.push(&set.insertion(element), NLM_F_CREATE | NLM_F_EXCL);
+        self.stage(&set.insertion(element), NLM_F_CREATE | NLM_F_EXCL);
     }
 
     pub fn remove(&mut self, set: Set, key: &[u8]) {
-        self.batch.push(&set.removal(key), 0);
+        self.stage(&set.removal(key), 0);
     }
 
-    pub(super) fn rule_names(&self) -> netlink::Result<Vec<RuleName>> {
-        let listing = Message::nftables(libc::NFT_MSG_GETRULE, in_table());
-        or_empty(self.socket.dump(&listing, Rule::parse_name))
+    pub fn rule_names(&self) -> netlink::Result<Vec<RuleName>> {
+        self.dump(&Message::nftables(libc::NFT_MSG_GETRULE, in_table()), Rule::parse_name)
     }
 
-    /// Stages the creation of a table, chain or set that may exist already.
-    pub(super) fn declare(&mut self, declaration: &Message) {
-        self.batch.push(declaration, NLM_F_CREATE);
+    /// Says which of `rules` is missing. Rules vouch for the rest: the kernel keeps a chain or set
+    /// for as long as a rule needs it.
+    pub fn missing_rule(&self, rules: &[Rule]) -> netlink::Result<Option<String>> {
+        let present = self.rule_names()?;
+        Ok(rules.iter().find(|rule| !present.contains(&rule.name)).map(|rule| {
+            let (chain, comment) = &rule.name;
+            format!("chain {chain} of table inet {TABLE} lacks the rule {comment:?}")
+        }))
     }
 
-    pub(super) fn flush(&mut self, chain: &super::Chain) {
-        self.batch.push(&chain.flush(), 0);
+    /// Creates whichever of the table, `sets` and `chains` is missing, and makes `rules` the only
+    /// rules of those chains. Elements stay. Declaring what exists costs a grace period.
+    pub fn replace_rules(&mut self, sets: &[Set], chains: &[Chain], rules: &[Rule]) {
+        self.stage(&Message::nftables(libc::NFT_MSG_NEWTABLE, in_table()), NLM_F_CREATE);
+        for set in sets {
+            self.stage(&set.declaration(), NLM_F_CREATE);
+        }
+        for chain in chains {
+            self.stage(&chain.declaration(), NLM_F_CREATE);
+            self.stage(&chain.flush(), 0);
+        }
+        for rule in rules {
+            self.stage(&rule.declaration(), NLM_F_CREATE | NLM_F_APPEND);
+        }
     }
 
-    pub(super) fn append(&mut self, rule: Rule) {
-        self.batch.push(&rule.declaration(), NLM_F_CREATE | NLM_F_APPEND);
+    /// Stages the deletion of the table, if it exists and no attachment has anything in it, and
+    /// returns whether it did. That takes the loopback guard too, so turn `route_localnet` off first.
+    pub fn delete_table_if_unused(&mut self) -> netlink::Result<bool> {
+        const NFTA_NAME: u16 = 2;
+        let table = |kind| Message::nftables(kind, in_table());
+        let name =
+            |set: &[u8]| netlink::attribute(message::body(set), NFTA_NAME).map(netlink::text);
+        for set in self.dump(&table(libc::NFT_MSG_GETSET), name)? {
+            let listing = in_table().text(NFTA_NAME, &set);
+            let listing = Message::nftables(libc::NFT_MSG_GETSETELEM, listing);
+            if !self.dump(&listing, Element::parse)?.is_empty() {
+                return Ok(false);
+            }
+        }
+        match self.socket.get(&table(libc::NFT_MSG_GETTABLE), |_| Some(())) {
+            Err(error) if error.errno == libc::ENOENT => return Ok(false),
+            found => found?,
+        }
+        self.stage(&table(libc::NFT_MSG_DELTABLE), 0);
+        Ok(true)
     }
-}
 
-fn or_empty<T: Default>(result: netlink::Result<T>) -> netlink::Result<T> {
-    result.or_else(|error| if error.errno == libc::ENOENT { Ok(T::default()) } else { Err(error) })
+    fn stage(&mut self, message: &Message, flags: u16) {
+        self.batch.push(message, flags);
+        self.is_empty = false;
+    }
+
+    /// The kernel calls a listing interrupted after a commit to any table. That is ignored, since
+    /// the watch knows whether it was this one.
+    fn dump<I: IntoIterator>(
+        &self,
+        listing: &Message,
+        parse: impl Fn(&[u8]) -> I,
+    ) -> netlink::Result<Vec<I::Item>> {
+        let mut objects = Vec::new();
+        let request = Batch::of(listing, NLM_F_DUMP);
+        let listed = self.socket.exchange(&request, &mut |payload| objects.extend(parse(payload)));
+        netlink::tolerate(listed, &[libc::EINTR, libc::ENOENT]).map(|()| objects)
+    }
 }

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{GetRoute, NewRoute};
 use netlink_packet_route::route::{
     RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteProtocol, RouteType,
@@ -94,6 +95,30 @@ impl Rtnl {
             Err(error) if nowhere.contains(&error.errno) => Ok(None),
             found => found.map(Some).cannot(format_args!("look up the route to {ip}")),
         }
+    }
+
+    /// Each range of addresses that is delivered to this host, with the index of its link.
+    pub fn local_routes(&self) -> Result<Vec<(IpNetwork, u32)>> {
+        let parse = |reply: &[u8]| {
+            let ([_family, prefix, .., kind, _, _, _, _], rest) =
+                reply.split_first_chunk::<HEADER_LEN>()?;
+            let dst = IpNetwork::new(read_ip(attribute(rest, libc::RTA_DST)?)?, *prefix).ok()?;
+            let link = read_u32(attribute(rest, libc::RTA_OIF)?, 0)?;
+            (*kind == libc::RTN_LOCAL).then_some((dst, link))
+        };
+        let mut routes = Vec::new();
+        for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+            let mut message = RouteMessage::default();
+            message.header.address_family = family;
+            message.header.table = libc::RT_TABLE_LOCAL;
+            message.header.kind = RouteType::Local;
+            match self.0.dump_best_effort(&GetRoute(message), parse) {
+                // The table appears with its first route.
+                Err(error) if error.errno == libc::ENOENT => {}
+                listed => routes.extend(listed.cannot("list local routes")?),
+            }
+        }
+        Ok(routes)
     }
 
     /// Whether traffic to `ip` is delivered to this host.

@@ -88,9 +88,9 @@ pub fn name_in(config: &Value) -> String {
     json::text(config, "bridge").unwrap_or(DEFAULT_BRIDGE).to_owned()
 }
 
-/// `ipMasq`, for DEL and GC, which no other key may fail.
-pub fn masquerades(call: &Call) -> bool {
-    json::at(&call.config, &["ipMasq"]).is_some_and(|value| *value == true)
+/// `ipMasq`, for calls that no other key may fail.
+pub fn masquerades(config: &Value) -> bool {
+    json::at(config, &["ipMasq"]).is_some_and(|value| *value == true)
 }
 
 fn ipam_type(call: &Call) -> Result<Option<String>> {

@@ -15,7 +15,7 @@ use crate::protocol::{
     Attachment, Call, Delegate, Dns, Error, Interface, Outcome, Plugin, Result, ValidAttachments,
     Verb, finish_all,
 };
-use crate::{helper, masquerade, owner};
+use crate::{helper, masquerade, owner, portmap};
 use config::Config;
 pub use config::name_in;
 
@@ -33,6 +33,10 @@ impl Plugin for Bridge {
         config::refuse_unsupported(config)
     }
 
+    fn refuse_node(&self, config: &Value) -> Result<()> {
+        if config::masquerades(config) { masquerade::refuse_node() } else { Ok(()) }
+    }
+
     fn add(&self, call: &Call, attachment: &Attachment) -> Result<Outcome> {
         let config = Config::new(call)?;
         let mac = config.mac(attachment.only_arg("MAC")?)?.unwrap_or_else(Mac::random);
@@ -40,6 +44,7 @@ impl Plugin for Bridge {
         let netns = Netns::open(&attachment.netns)?;
         let host = Rtnl::open()?;
         let bridge = host::ensure_bridge(&host, &config)?;
+        portmap::guard::restore_for(&bridge.name);
         let port = host::add_port(&host, &config, &bridge, (&netns, &attachment.ifname, mac))?;
 
         let setup = Setup { call, attachment, config, netns, host, bridge, port, mac };
@@ -55,22 +60,19 @@ impl Plugin for Bridge {
     }
 
     fn del(&self, call: &Call, attachment: &Attachment) -> Result<()> {
-        // This connection stays open, so that its wait for the kernel overlaps with the link's.
-        let unmasqueraded = config::masquerades(call).then(|| masquerade::del(call, attachment));
+        let unmasqueraded =
+            config::masquerades(&call.config).then(|| masquerade::del(call, attachment));
         // The link goes before the lease, so that no address is leased again while it is in use.
         if let Some(netns) = Netns::open_if_alive(&attachment.netns)? {
             netns.enter(|| helper::delete_link(&attachment.ifname))?;
         }
-        finish_all([
-            forward_to_ipam(Verb::Del(attachment), call),
-            unmasqueraded.transpose().map(drop),
-        ])
+        finish_all([forward_to_ipam(Verb::Del(attachment), call), unmasqueraded.unwrap_or(Ok(()))])
     }
 
     fn gc(&self, call: &Call, valid: &ValidAttachments) -> Result<()> {
         finish_all([
             owner::delete_stale_devices("veth", call, valid),
-            if config::masquerades(call) { masquerade::gc(call, valid) } else { Ok(()) },
+            if config::masquerades(&call.config) { masquerade::gc(call, valid) } else { Ok(()) },
             forward_to_ipam(Verb::Gc, call),
         ])
     }

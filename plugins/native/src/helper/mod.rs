@@ -36,7 +36,6 @@ pub fn delete_link(name: &str) -> Result<()> {
 }
 
 /// Closes sockets whose closing makes the kernel wait, as netfilter's do after a removal.
-#[allow(dead_code)]
 pub fn close<const N: usize>(sockets: [impl AsFd; N]) {
     let helper = Helper::start(&sockets.each_ref().map(AsFd::as_fd), || {});
     // The wait falls to the process that closes a socket last.

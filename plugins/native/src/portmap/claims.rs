@@ -5,10 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use super::mapping::Mapping;
-use super::rules::{DISPLACED, HOSTPORTS};
 use crate::kernel::netlink::Result;
-use crate::nftables::{Element, Family, Owner, Transaction};
+use crate::nftables::{DISPLACED, Element, Family, HOSTPORTS, Mapping, Owner, Transaction};
 
 pub fn claim(transaction: &mut Transaction, owner: &Owner, mappings: &[Mapping]) -> Result<()> {
     for family in Family::BOTH {

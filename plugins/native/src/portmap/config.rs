@@ -7,9 +7,11 @@ use ipnetwork::IpNetwork;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::mapping::{Mapping, Protocol};
-use crate::nftables::{Family, Peers};
+use crate::nftables::{Family, Mapping, Peers, Protocol};
 use crate::protocol::{Error, Outcome, Result, json};
+
+/// kube-proxy's chain. A jump to it only asks for masquerade, which the native rules do themselves.
+const KUBE_MARK_MASQ: &str = "KUBE-MARK-MASQ";
 
 pub fn refuse_unsupported(config: &Value) -> Result<()> {
     #[derive(Deserialize)]
@@ -28,7 +30,9 @@ pub fn refuse_unsupported(config: &Value) -> Result<()> {
         Some("iptables") => refuse("backend \"iptables\""),
         Some(other) if other != "nftables" => Err(Error::new(format!("unknown backend {other:?}"))
             .details("remove the key, or set it to \"nftables\"")),
-        _ if keys.external_set_mark_chain.is_some() => refuse("externalSetMarkChain"),
+        _ if keys.external_set_mark_chain.is_some_and(|chain| chain != KUBE_MARK_MASQ) => {
+            refuse("externalSetMarkChain other than \"KUBE-MARK-MASQ\"")
+        }
         _ if !keys.conditions_v4.is_empty() => refuse("conditionsV4"),
         _ if !keys.conditions_v6.is_empty() => refuse("conditionsV6"),
         _ => Ok(()),
@@ -55,6 +59,7 @@ pub struct Config {
     masq_all: bool,
     /// Moves upstream's packet mark out of other programs' way. None is set here, so none collides.
     mark_masq_bit: Option<i64>,
+    external_set_mark_chain: Option<String>,
     #[serde(default)]
     runtime_config: RuntimeConfig,
 }
@@ -88,6 +93,10 @@ impl Config {
     pub fn plan(&self, previous: &Outcome, ifname: &str) -> Result<Plan> {
         if let Some(bit) = self.mark_masq_bit.filter(|bit| !(0..32).contains(bit)) {
             return Err(Error::new(format!("invalid markMasqBit {bit}")).details("use 0 to 31"));
+        }
+        if self.mark_masq_bit.is_some() && self.external_set_mark_chain.is_some() {
+            return Err(Error::new("markMasqBit and externalSetMarkChain exclude each other")
+                .details("remove one of them"));
         }
         let pods = Family::BOTH
             .map(|family| previous.addresses_of(ifname).find(|pod| Family::of(pod.ip()) == family));

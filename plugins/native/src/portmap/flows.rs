@@ -1,12 +1,11 @@
 //! Ending the tracked flows that a change of mappings has made wrong.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
 
-use super::mapping::{Mapping, Protocol};
+use super::warn;
 use crate::kernel::rtnl::Rtnl;
-use crate::nftables::Netfilter;
 use crate::nftables::conntrack::{Flow, Selection};
+use crate::nftables::{Mapping, Netfilter, Protocol};
 use crate::protocol::{Context, Result};
 
 /// A UDP client that was sending before the mapping existed would never reach the pod.
@@ -20,13 +19,9 @@ pub fn cut(netfilter: &Netfilter, removed: &[Mapping]) {
     warn(forget(netfilter, removed.iter(), |flow, mapping| flow.reached == mapping.pod));
 }
 
-/// The rules are right by now, and conntrack's netlink interface is optional, so the call goes on.
-fn warn(result: Result<()>) {
-    if let Err(error) = result {
-        let _ = writeln!(io::stderr(), "portmap: {error}");
-    }
-}
-
+/// The rules are right by now, and conntrack's netlink interface is optional, so a failure is only
+/// a warning.
+///
 /// Considers only flows to this host: those that pass through to another's port 53 are not ours.
 fn forget<'a>(
     netfilter: &Netfilter,

@@ -1,22 +1,22 @@
 //! portmap: forwards ports of the host to a pod.
 
+mod addresses;
 mod claims;
 mod config;
 mod flows;
-mod mapping;
+pub mod guard;
 mod rules;
+
+use std::io::{self, Write};
 
 use serde_json::Value;
 
 use crate::kernel::rtnl::Rtnl;
-use crate::kernel::sysctl;
 use crate::nftables::{Netfilter, Owner};
 use crate::protocol::{Attachment, Call, Error, Outcome, Plugin, Result, ValidAttachments};
-use config::{Config, Plan};
-use rules::LAYOUT;
-
-/// The link on which kube-proxy, in IPVS mode, puts the address of every Service.
-const IPVS_LINK: &str = "kube-ipvs0";
+use crate::{helper, support};
+use config::Config;
+use rules::{FEATURES, LAYOUT};
 
 pub struct Portmap;
 
@@ -30,23 +30,30 @@ impl Plugin for Portmap {
     }
 
     fn refuse_node(&self, config: &Value) -> Result<()> {
-        if config::takes_mappings(config) { refuse_ipvs() } else { Ok(()) }
+        if config::takes_mappings(config) {
+            support::require(FEATURES, "hostPorts")
+        } else {
+            Ok(())
+        }
     }
 
     fn add(&self, call: &Call, attachment: &Attachment) -> Result<Outcome> {
         let previous = call.required_prev_result()?;
         let plan = call.decode::<Config>()?.plan(&previous, &attachment.ifname)?;
         if plan.mappings.is_empty() {
+            warn(maintain());
             return Ok(previous);
         }
-        refuse_ipvs()?;
-        let (owner, netfilter) = (call.owner(attachment), Netfilter::open()?);
-        netfilter.transact(|transaction| {
+        let (owner, host) = (call.owner(attachment), Rtnl::open()?);
+        let node_rules = addresses::rules(&host)?;
+        let netfilter = support::transact(FEATURES, |transaction| {
+            guard::repair(transaction)?;
+            LAYOUT.repair(transaction, &node_rules, &plan.snat)?;
             LAYOUT.add(transaction, &owner, &plan.snat)?;
             claims::claim(transaction, &owner, &plan.mappings)
         })?;
         // Only now is the guard in place.
-        if let Err(error) = route_localnet(&plan) {
+        if let Err(error) = guard::allow_localhost(&host, &plan.snat) {
             return Err(error.after(remove(|other| *other == owner)));
         }
         flows::redirect(&netfilter, &plan.mappings);
@@ -62,7 +69,8 @@ impl Plugin for Portmap {
         let owner = call.owner(attachment);
         let fault = Netfilter::open()?.transact(|transaction| {
             let of_mappings = claims::fault(transaction, &owner, &plan.mappings)?;
-            Ok(of_mappings.or(LAYOUT.fault(transaction, &owner, &plan.snat)?))
+            let of_rules = LAYOUT.fault(transaction, &owner, &plan.snat)?;
+            Ok(of_mappings.or(of_rules).or(guard::fault(transaction)?))
         })?;
         fault.map_or(Ok(()), |fault| Err(Error::new(fault).details("recreate the pod")))
     }
@@ -80,32 +88,41 @@ impl Plugin for Portmap {
     }
 }
 
-/// In IPVS mode a Service's address is local, and only an ACCEPT in iptables keeps hostPorts off it.
-/// That does not reach our table, so a hostPort 443 would capture every Service on that port.
-fn refuse_ipvs() -> Result<()> {
-    if Rtnl::open()?.link_by_name(IPVS_LINK)?.is_none() {
+/// What an ADD with no mappings does for the other pods: it restores the loopback guard, and brings
+/// the node's addresses up to date in the rules.
+fn maintain() -> Result<()> {
+    let host = Rtnl::open()?;
+    let needs_guard = guard::is_needed(&host)?;
+    if !needs_guard && !Netfilter::has_been_used() {
         return Ok(());
     }
-    let remedy = format!("keep upstream's portmap; if IPVS is no longer used, delete {IPVS_LINK}");
-    Err(Error::unsupported("portmap", "portMappings beside kube-proxy in IPVS mode")
-        .details(remedy))
+    let Some(mut netfilter) = Netfilter::open_if_supported()? else { return Ok(()) };
+    let node_rules = addresses::rules(&host)?;
+    Ok(netfilter.transact_if_needed(|transaction| {
+        if needs_guard {
+            guard::repair(transaction)?;
+        }
+        if transaction.rule_names()?.iter().any(|(chain, _)| chain == rules::DNAT.name) {
+            LAYOUT.repair(transaction, &node_rules, &[])?;
+        }
+        Ok(())
+    })?)
 }
 
-/// Lets connections from 127.0.0.1 leave by the interface towards the pod.
-fn route_localnet(plan: &Plan) -> Result<()> {
-    let Some(peers) = plan.snat.iter().find(|peers| peers.pod.is_ipv4()) else { return Ok(()) };
-    let host = Rtnl::open()?;
-    let Some(index) = host.route_to(peers.pod)?.map(|hop| hop.link) else { return Ok(()) };
-    let Some(link) = host.link_by_index(index)? else { return Ok(()) };
-    Ok(sysctl::ensure(&format!("ipv4/conf/{}/route_localnet", link.name), "1")?)
+/// Reports a failure that is no reason to fail the call.
+fn warn(result: Result<()>) {
+    if let Err(error) = result {
+        let _ = writeln!(io::stderr(), "portmap: {error}");
+    }
 }
 
 fn remove(gone: impl Fn(&Owner) -> bool) -> Result<()> {
-    let Some(netfilter) = Netfilter::open_if_supported()? else { return Ok(()) };
+    let Some(mut netfilter) = Netfilter::open_if_supported()? else { return Ok(()) };
     let released = netfilter.transact(|transaction| {
         LAYOUT.remove(transaction, &gone)?;
         claims::release(transaction, &gone)
     })?;
     flows::cut(&netfilter, &released);
+    helper::close(netfilter.into_sockets());
     Ok(())
 }

@@ -3,7 +3,22 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use crate::nftables::{Element, Family, Owner, from_octets, octets};
+use super::Column::{self, Number, Port};
+use super::{Element, Family, Owner, Shape, from_octets, octets};
+
+/// Host address, protocol and port, to the pod's address and port. The zero address means any.
+pub const HOSTPORTS: Shape = Shape {
+    name: "hostports",
+    key: &[Column::Address, Column::Protocol, Port],
+    value: &[Column::Address, Port],
+};
+
+/// Mappings that wait for a port, each with its rank. No rule reads them.
+pub const DISPLACED: Shape = Shape {
+    name: "displaced",
+    key: &[Column::Address, Column::Protocol, Port, Number],
+    ..HOSTPORTS
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(u8)]
