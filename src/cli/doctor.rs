@@ -44,6 +44,7 @@ impl Report for Diagnosis {
                 }
             },
         ];
+        lines.extend(self.assumption.iter().map(|it| format!("Not certain:      {it}")));
         if !self.given.is_empty() {
             lines.push(format!("Also checked:     {}", text::count(self.given.len(), "network")));
         }

@@ -34,8 +34,6 @@ use crate::idle::Refusals;
 use crate::store::Store;
 use crate::{node, os};
 
-const DEFAULT_DIR: &str = "/opt/cni/bin";
-
 /// What every command is given.
 struct Context {
     dir: PathBuf,
@@ -124,9 +122,7 @@ fn path_from_env(name: &str) -> Option<PathBuf> {
 fn default_dir(home: Option<PathBuf>) -> PathBuf {
     path_from_env("CNI_SHIM_DIR")
         .or_else(|| home.filter(|dir| dir.join(STORE).is_dir()))
-        .or_else(|| node::k3s_data_dir().map(|data_dir| data_dir.join("data/cni")))
-        .or_else(|| node::runtimes(None).into_iter().flat_map(|runtime| runtime.bin_dirs).next())
-        .unwrap_or_else(|| DEFAULT_DIR.into())
+        .unwrap_or_else(node::likely_stable_dir)
 }
 
 /// The absolute path, free of links as far as it exists.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Finding, Id, Node, Place};
 use crate::catalog::{self, Delegates, Ranges};
 use crate::netconf::flannel::{self, SubnetEnv};
-use crate::netconf::{ConfFile, Fields, Need, json};
+use crate::netconf::{ConfFile, Fields, Need, Unchecked, json};
 use crate::node::input;
 
 pub fn check(node: &Node) -> Vec<Finding> {
@@ -17,7 +17,7 @@ pub fn check(node: &Node) -> Vec<Finding> {
     let mut findings = Vec::from_iter(node.files.iter().filter_map(invalid));
     // A runtime configuration that could not be read may name another directory.
     let is_certain = node.runtime.iter().all(|runtime| runtime.unreadable.is_empty());
-    if is_certain && !node.files.iter().any(|file| file.chosen) {
+    if is_certain && !node.files.iter().any(|file| file.chosen && !file.is_handlers) {
         let provide = "start the network provider, which writes one, or name the right directory \
                        with --conf-dir";
         let finding = |cause: &str, remedy| Finding::new(Id::ConfigNone, conf_dir, cause, remedy);
@@ -36,7 +36,22 @@ pub fn check(node: &Node) -> Vec<Finding> {
     findings
 }
 
+/// A warning, if `error` is about cni-shim's own limits and proves no fault.
+pub fn unchecked(place: impl Into<Place>, error: &anyhow::Error) -> Option<Finding> {
+    let cause = format!("it was not checked: {}", error.downcast_ref::<Unchecked>()?);
+    Some(Finding::new(
+        Id::ConfigInvalid,
+        place,
+        cause,
+        "simplify it, or check it by starting a pod",
+    ))
+}
+
 fn invalid(file: &ConfFile) -> Option<Finding> {
+    let error = file.network.as_ref().err().or(file.broken_delegate.as_ref());
+    if let Some(finding) = error.and_then(|error| unchecked(&file.path, error)) {
+        return Some(finding);
+    }
     let cause = match (&file.network, &file.broken_delegate) {
         (Err(error), _) if is_denied(error) => {
             let cause = "it was not checked: permission denied";
@@ -111,14 +126,14 @@ fn whereabouts(node: &Node, place: Place, config: &Value) -> Option<Finding> {
 /// The file whose values whereabouts takes for those that `ipam` lacks.
 pub fn whereabouts_defaults(ipam: &Value) -> Result<Value> {
     const DEFAULTS: [&str; 3] = [
-        "/etc/cni/net.d/whereabouts.d/whereabouts.conf",
         "/etc/kubernetes/cni/net.d/whereabouts.d/whereabouts.conf",
+        "/etc/cni/net.d/whereabouts.d/whereabouts.conf",
         "/host/etc/cni/net.d/whereabouts.d/whereabouts.conf",
     ];
     let named = ipam.text("configuration_path");
     let file = named.into_iter().chain(DEFAULTS).map(Path::new).find(|file| may_exist(file));
     let file = file.with_context(|| {
-        format!("whereabouts looks for {}, which does not exist", named.unwrap_or(DEFAULTS[0]))
+        format!("whereabouts looks for {}, which does not exist", named.unwrap_or(DEFAULTS[1]))
     })?;
     let read = || json::parse(&input::read(file)?);
     read().with_context(|| format!("whereabouts cannot use {}", file.display()))

@@ -9,7 +9,7 @@ use super::finding::Place;
 use super::{Finding, Id, Node, configs};
 use crate::catalog::{self, Delegates};
 use crate::netconf::given::{self, DEFINITION};
-use crate::netconf::{Caller, Need, Network};
+use crate::netconf::{Caller, Need, Network, Unchecked};
 
 /// A network from a file on the command line, or a whole file that yields none.
 pub struct Given {
@@ -73,6 +73,9 @@ fn follow(place: Place, network: Result<Network>, caller: &Caller, reader: &str)
         network.and_then(|network| caller.network(&network, &mut needs).map(|()| network));
     let cause = match followed {
         Ok(network) => configs::bad_name(&network.name),
+        Err(error) if error.is::<Unchecked>() => {
+            return Given { fault: configs::unchecked(place.clone(), &error), place, needs };
+        }
         Err(error) => Some(format!("{reader} will reject it: {error:#}")),
     };
     let fault = cause

@@ -42,7 +42,7 @@ fn flexvolume(plugin: &str, kubelet: &Kubelet) -> Option<Finding> {
 
 fn cgroup_driver(runtime: &Runtime, kubelet: &Kubelet) -> Option<Finding> {
     // k3s sets both sides itself, and what could not be read may set either.
-    if runtime.k3s.is_some() || !runtime.unreadable.is_empty() {
+    if runtime.k3s.is_some() || runtime.kind == Kind::Unknown || !runtime.unreadable.is_empty() {
         return None;
     }
     let config = kubelet.config.as_ref()?;

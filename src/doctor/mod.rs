@@ -46,6 +46,7 @@ const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
     entries::permissions,
     runtime::check,
     runtime::hidden_entries,
+    runtime::cni_versions,
     configs::check,
     configs::plugin_files,
     plugins::check,
@@ -63,6 +64,9 @@ const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
 pub struct Diagnosis {
     pub dir: String,
     pub runtime: Option<String>,
+    /// What was assumed about the runtime, since it could not be asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub assumption: Option<String>,
     pub conf_dir: Option<String>,
     /// The configurations that win.
     pub configs: Vec<String>,
@@ -94,7 +98,8 @@ pub fn diagnose(store: &Store, conf_dir: Option<&PathBuf>, files: &[PathBuf]) ->
     Diagnosis {
         dir: shown(store.dir()),
         unchecked: node.unchecked(),
-        runtime: node.runtime.map(|runtime| runtime.name),
+        assumption: node.runtime.as_ref().and_then(|runtime| runtime.assumption.clone()),
+        runtime: node.runtime.filter(|it| it.kind != node::Kind::Unknown).map(|it| it.name),
         conf_dir: node.conf_dir.as_deref().map(shown),
         configs: node
             .files

@@ -61,7 +61,8 @@ pub fn check(node: &Node) -> Vec<Finding> {
 fn hidden_by<'a>(node: &'a Node, need: &Need, view: &View) -> Option<&'a Path> {
     let [first, next, ..] = &node.files[..] else { return None };
     let main_plugin = first.network.as_ref().ok()?.plugins.first()?.text("type")?;
-    let is_first = need.wins && need.file == first.path && need.plugin == main_plugin;
+    let is_first =
+        need.wins && need.file == first.path && need.plugin == main_plugin && !next.is_handlers;
     (is_first && next.network.is_ok() && view.problems(&next.needs).is_empty())
         .then_some(&next.path)
 }

@@ -1,9 +1,12 @@
 //! Does the runtime run what is in the stable directory?
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::finding::some_of;
 use super::{Finding, Id, Node};
+use crate::netconf::{self, Need};
+use crate::node::Runtime;
 
 pub fn check(node: &Node) -> Vec<Finding> {
     let Some(runtime) = &node.runtime else { return Vec::new() };
@@ -34,14 +37,49 @@ pub fn check(node: &Node) -> Vec<Finding> {
         ));
     } else if !runtime.uses(node.dir()) && findings.is_empty() {
         let dirs = Vec::from_iter(runtime.bin_dirs.iter().map(|dir| dir.display()));
-        let cause = format!(
+        let mut cause = format!(
             "{name} runs plugins from {}, not from {}",
             some_of(&dirs),
             node.dir().display()
         );
-        findings.push(Finding::new(Id::RuntimeOtherDir, config, cause, runtime.remedy(node.dir())));
+        let missing = Vec::from_iter(missing_plugins(runtime, node.dir()));
+        if !missing.is_empty() {
+            cause += &format!("; it finds no {} there, so no pod can start", some_of(&missing));
+        }
+        let finding = Finding::new(Id::RuntimeOtherDir, config, cause, runtime.remedy(node.dir()));
+        findings.push(finding.error_if(!missing.is_empty()));
     }
     findings
+}
+
+/// What pods need of a runtime that does not use `stable_dir`, and none of its own bin dirs has.
+fn missing_plugins(runtime: &Runtime, stable_dir: &Path) -> BTreeSet<String> {
+    let is_found = |need: &Need| {
+        let in_bin_dir = runtime.bin_dirs.iter().any(|dir| dir.join(&need.plugin).is_file());
+        in_bin_dir || need.elsewhere.is_some() || need.is_meta || need.bundle.is_some()
+    };
+    let files = netconf::read_dir(&runtime.conf_dir, stable_dir, Some(runtime)).unwrap_or_default();
+    let needs = files.into_iter().flat_map(|file| file.needs);
+    needs.filter(|need| need.wins && !is_found(need)).map(|need| need.plugin).collect()
+}
+
+/// containerd 1 is built with a libcni that cannot read a result of cniVersion 1.1.0.
+pub fn cni_versions(node: &Node) -> Vec<Finding> {
+    let Some(Runtime { name, release: Some((1, minor)), .. }) = &node.runtime else {
+        return Vec::new();
+    };
+    // A distribution may have built 1.7 with a newer libcni.
+    let is_certain = *minor <= 6;
+    let unless = if is_certain { "" } else { ", unless it was built with libcni 1.2 or later" };
+    let too_new = node.files.iter().filter(|file| {
+        file.chosen && file.network.as_ref().is_ok_and(|network| network.cni_versions == ["1.1.0"])
+    });
+    let cause = format!("{name} 1.{minor} does not speak cniVersion 1.1.0{unless}");
+    let remedy = "change the file's cniVersion to 1.0.0, or upgrade to containerd 2";
+    let finding = |file: &netconf::ConfFile| {
+        Finding::new(Id::VersionUnspoken, &file.path, &cause, remedy).error_if(is_certain)
+    };
+    too_new.map(finding).collect()
 }
 
 /// Finds files that are searched before an entry: in an earlier bin dir, or in multus's `binDir`.

@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+use super::budget::Budget;
 use super::{Fields, Network, json};
 use crate::node::{Kind, input};
 
@@ -45,6 +46,7 @@ pub fn read(path: &Path, runtime: Option<Kind>) -> Result<Vec<Given>> {
     }
 
     let mut given = Vec::new();
+    let budget = Budget::of_definitions();
     let mut understood = false;
     for document in &documents {
         let items = document["items"].as_array();
@@ -58,7 +60,7 @@ pub fn read(path: &Path, runtime: Option<Kind>) -> Result<Vec<Given>> {
             let name = metadata.text("name").unwrap_or("unnamed");
             let definition =
                 metadata.text("namespace").map_or(name.into(), |space| format!("{space}/{name}"));
-            let network = network_of(object, name).transpose();
+            let network = network_of(object, name).transpose().map(|it| it?.within(&budget));
             given.extend(network.map(|network| Given { definition: Some(definition), network }));
         }
     }

@@ -1,25 +1,52 @@
 //! JSON as Go's `encoding/json` reads it.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, anyhow, bail};
+use cni_shim_cni::footprint;
 pub use cni_shim_cni::json::Fields;
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
+use super::budget::Budget;
 use crate::node::input::{MAX_DEPTH, too_deep};
 
+/// An object whose members are not parsed, and so take no more memory than their text.
+pub type RawObject<'a> = BTreeMap<String, &'a RawValue>;
+
+/// Parses the configuration of one network.
 pub fn parse(text: &str) -> Result<Value> {
+    parse_within(text, &Budget::of_network())
+}
+
+pub fn parse_within(text: &str, budget: &Budget) -> Result<Value> {
+    budget.spend(footprint::of_text(text.as_bytes()).bytes)?;
+    decode(text)
+}
+
+/// The members of `object` that have one of `keys` in any case, parsed.
+pub fn pick(object: &RawObject, keys: &[&str]) -> Result<Value> {
+    let budget = Budget::of_network();
+    let wanted =
+        object.iter().filter(|(name, _)| keys.iter().any(|key| key.eq_ignore_ascii_case(name)));
+    wanted.map(|(name, raw)| Ok((name.clone(), parse_within(raw.get(), &budget)?))).collect()
+}
+
+/// Sets no limit on memory, so `T` must be small, as a [`RawObject`] is.
+pub fn decode<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     if text.starts_with('\u{feff}') {
         bail!("it starts with a byte order mark, which JSON does not allow");
     }
     if text.trim().is_empty() {
         bail!("it is empty");
     }
-    if is_too_deep(text) {
+    if footprint::of_text(text.as_bytes()).depth > MAX_DEPTH {
         return Err(too_deep());
     }
     let mut parser = serde_json::Deserializer::from_str(text);
     parser.disable_recursion_limit();
-    let value = Value::deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
+    let value = T::deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
     value.map_err(|error| {
         let (line, column) = (error.line(), error.column());
         let culprit = text.lines().nth(line.saturating_sub(1));
@@ -34,24 +61,9 @@ pub fn parse(text: &str) -> Result<Value> {
 
 /// One value, or several in a row, as `jq` prints them and kubectl takes them.
 pub fn parse_stream(text: &str) -> Result<Vec<Value>> {
-    parse(text).map(|value| vec![value]).or_else(|error| {
+    Budget::of_many().spend(footprint::of_text(text.as_bytes()).bytes)?;
+    decode(text).map(|value| vec![value]).or_else(|error| {
         let values = serde_json::Deserializer::from_str(text).into_iter();
         values.collect::<Result<_, _>>().map_err(|_| error)
     })
-}
-
-fn is_too_deep(text: &str) -> bool {
-    let (mut depth, mut in_string) = (0_usize, false);
-    let mut bytes = text.bytes();
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => in_string = !in_string,
-            b'\\' => drop(bytes.next()),
-            b'{' | b'[' if !in_string && depth == MAX_DEPTH => return true,
-            b'{' | b'[' if !in_string => depth += 1,
-            b'}' | b']' if !in_string => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-    }
-    false
 }

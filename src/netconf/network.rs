@@ -4,9 +4,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use cni_shim_cni::{Version, is_identifier};
+use cni_shim_cni::{Version, footprint, is_identifier};
 use serde_json::{Value, json};
 
+use super::budget::Budget;
 use super::json::{self, Fields};
 use crate::node::{Kind, input};
 
@@ -34,7 +35,8 @@ impl Network {
 
     /// Reads a file, whose extension says whether it is a list. `runtime` is who reads it.
     pub fn read(path: &Path, runtime: Option<Kind>) -> Result<Self> {
-        let value = json::parse(&input::read(path)?)?;
+        let budget = Budget::of_network();
+        let value = json::parse_within(&input::read(path)?, &budget)?;
         if path.extension().is_none_or(|extension| extension != "conflist") {
             ensure!(
                 value.text("type").is_some() || value.field("plugins").is_null(),
@@ -45,11 +47,7 @@ impl Network {
         let mut network = Self::list(&value, runtime)?;
         let inlined_only = value.is_set("loadOnlyInlinedPlugins");
         if !inlined_only && runtime != Some(Kind::Containerd1) && is_identifier(&network.name) {
-            let dir = path.with_file_name(&network.name);
-            for file in files_in(&dir, &["conf"]).unwrap_or_default() {
-                let read = || plugin(json::parse(&input::read(&file)?)?);
-                network.plugins.push(read().with_context(|| format!("in {}", file.display()))?);
-            }
+            network.plugins.extend(plugins_in(&path.with_file_name(&network.name), &budget)?);
         }
         ensure!(
             !network.plugins.is_empty() || value.text("type").is_none(),
@@ -78,7 +76,7 @@ impl Network {
     }
 
     /// Unlike a plugin's keys, those of a list count in their exact case only.
-    fn list(value: &Value, runtime: Option<Kind>) -> Result<Self> {
+    pub(super) fn list(value: &Value, runtime: Option<Kind>) -> Result<Self> {
         ensure!(value.is_object(), "it is not a JSON object");
         for key in ["name", "plugins"] {
             let miscased = value.get(key).is_none() && !value.field(key).is_null();
@@ -116,10 +114,24 @@ impl Network {
         })
     }
 
-    fn with_plugins(self) -> Result<Self> {
+    /// This network, if `budget` has room to keep it.
+    pub fn within(self, budget: &Budget) -> Result<Self> {
+        budget
+            .spend(self.name.len() + self.plugins.iter().map(footprint::of_value).sum::<usize>())?;
+        Ok(self)
+    }
+
+    pub(super) fn with_plugins(self) -> Result<Self> {
         ensure!(!self.plugins.is_empty(), "it has no \"plugins\"");
         Ok(self)
     }
+}
+
+/// The plugins that libcni adds to a list from the directory that has the list's name.
+pub fn plugins_in(dir: &Path, budget: &Budget) -> Result<Vec<Value>> {
+    let read = |file: &PathBuf| plugin(json::parse_within(&input::read(file)?, budget)?);
+    let files = files_in(dir, &["conf"]).unwrap_or_default();
+    files.iter().map(|file| read(file).with_context(|| format!("in {}", file.display()))).collect()
 }
 
 /// Checks the fields that libcni decodes before it runs a plugin.

@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use cni_shim_cni::footprint;
 use serde_json::Value;
 
+use super::budget::Budget;
 use super::json::Fields;
 use super::{Need, Network, flannel, multus};
 use crate::catalog::{self, Delegates};
@@ -47,6 +49,8 @@ pub struct Caller {
     bundle: Option<String>,
     derived: bool,
     nesting: usize,
+    /// Each need has its own copy of a configuration, so a small file can make large needs.
+    budget: Budget,
 }
 
 impl Caller {
@@ -68,7 +72,13 @@ impl Caller {
             bundle: None,
             derived: false,
             nesting: 0,
+            budget: Budget::of_many(),
         }
+    }
+
+    /// The same runtime with another file. The two share one budget.
+    pub fn with_file(&self, file: &Path, wins: bool) -> Self {
+        Self { file: file.into(), wins, ..self.clone() }
     }
 
     /// The multus that has this configuration, run by `self`.
@@ -101,7 +111,7 @@ impl Caller {
             caller.bundle = bundle.map(String::from);
             config["type"] = name.as_str().into();
         }
-        let mut need = caller.need(&name, &config);
+        let mut need = caller.need(&name, &config)?;
         if is_meta {
             (need.elsewhere, need.hidden, need.is_meta) = (None, false, true);
         }
@@ -111,7 +121,7 @@ impl Caller {
             Delegates::None => Ok(()),
             Delegates::Ipam => {
                 let ipam = config.field("ipam").text("type");
-                needs.extend(ipam.map(|ipam| caller.need(ipam, &config)));
+                needs.extend(ipam.map(|ipam| caller.need(ipam, &config)).transpose()?);
                 Ok(())
             }
             Delegates::Flannel => {
@@ -125,7 +135,9 @@ impl Caller {
         }
     }
 
-    fn need(&self, plugin: &str, config: &Value) -> Need {
+    fn need(&self, plugin: &str, config: &Value) -> Result<Need> {
+        let names = self.cni_versions.iter().chain(&self.bundle).map(String::len).sum::<usize>();
+        self.budget.spend(footprint::of_value(config) + plugin.len() + names)?;
         let stable = self.search.iter().position(|dir| same_file(dir, &self.stable_dir));
         let has_it = |dir: &PathBuf| !plugin.contains('/') && dir.join(plugin).is_file();
         // A link into the stable directory hides nothing.
@@ -133,7 +145,7 @@ impl Caller {
         let holders = self.search.iter().enumerate().filter(|(_, dir)| has_it(dir));
         let mut files = holders.map(|(index, dir)| (index, dir.join(plugin)));
         let found = files.next().filter(|(_, file)| is_other(file));
-        Need {
+        Ok(Need {
             file: self.file.clone(),
             plugin: plugin.into(),
             cni_versions: self.cni_versions.clone(),
@@ -145,6 +157,6 @@ impl Caller {
             behind: files.map(|(_, file)| file).find(is_other),
             is_meta: false,
             derived: self.derived,
-        }
+        })
     }
 }

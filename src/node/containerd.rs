@@ -1,10 +1,12 @@
 //! containerd's configuration: versions 1 to 4, with imports.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
+use super::ask::{self, Config, Release};
 use super::input::{self, lookup, strings};
 use super::{Kind, Runtime, Setting};
 
@@ -20,53 +22,128 @@ fn cri_plugin(version: i64) -> &'static str {
 /// containerd 2 makes this in its state directory, whatever the version of its configuration.
 const MADE_BY_RELEASE_2: &str = "io.containerd.sandbox.controller.v1.shim";
 
+/// What is known of one containerd besides its configuration.
+#[derive(Default)]
+pub struct Daemon {
+    /// Its state directory, unless the configuration decides that.
+    pub state: Option<PathBuf>,
+    /// Its program, if it is running and can be asked.
+    pub program: Option<PathBuf>,
+}
+
 /// Applies `config` and its imports. Returns nothing if they turn CRI off, as Docker's does.
-pub fn read(mut runtime: Runtime, config: &Path, state: Option<PathBuf>) -> Option<Runtime> {
+pub fn read(mut runtime: Runtime, config: &Path, daemon: Daemon) -> Option<Runtime> {
     let files = with_imports(config, &mut runtime);
+    let mut disabled = files.iter().flat_map(|(_, table)| strings(table.get("disabled_plugins")));
+    if disabled.any(|id| (1..=3).any(|version| id == cri_plugin(version))) {
+        return None;
+    }
+    let answer = daemon.program.and_then(|program| ask::ask(&program, config, &files));
+    runtime.release = answer.as_ref().map(|answer| answer.release);
+
     let root = files.first().map(|(_, table)| table);
-    let version_of = |table: &Table| table.get("version").and_then(Value::as_integer);
     let stated = root.and_then(version_of);
-    let state = state.or_else(|| Some(root?.get("state")?.as_str()?.into()));
+    let state = daemon.state.or_else(|| Some(root?.get("state")?.as_str()?.into()));
     let state = state.unwrap_or_else(|| "/run/containerd".into());
-    let is_release_2 = stated >= Some(3) || state.join(MADE_BY_RELEASE_2).exists();
-    // In a file with no version, containerd 1 reads the oldest table and containerd 2.1 the newest.
-    let root_version = stated.unwrap_or(match (is_release_2, root) {
-        (true, _) => 3,
-        (false, Some(_)) => 1,
-        (false, None) => 2,
-    });
+    let is_release_2 = match runtime.release {
+        Some((major, _)) => major >= 2,
+        None => stated >= Some(3) || state.join(MADE_BY_RELEASE_2).exists(),
+    };
     runtime.kind = if is_release_2 { Kind::Containerd2 } else { Kind::Containerd1 };
     runtime.config = root.map(|_| config.into());
-    runtime.setting = setting(config, cri_plugin(root_version), "bin_dir");
+    let mut cri = merged(config, &files, &mut runtime);
+
+    let is_in_files = stated.is_some()
+        && ["bin_dir", "bin_dirs"].iter().any(|key| is_given(lookup(&cri, &["cni", key])));
+    let mut is_known = is_in_files || runtime.k3s.is_some();
+    match answer.map(|answer| answer.config) {
+        Some(Config::Merged(all)) => {
+            let plugin = cri_plugin(if is_release_2 { 3 } else { 2 });
+            if let Some(Value::Table(told)) = lookup(&all, &["plugins", plugin]) {
+                (cri, is_known) = (told.clone(), true);
+            }
+        }
+        Some(Config::Refused(why)) if runtime.unreadable.is_empty() => {
+            runtime.unreadable.push((config.into(), why));
+        }
+        _ => {}
+    }
+    apply(&cri, &mut runtime);
+    if !is_known && runtime.unreadable.is_empty() {
+        runtime.assume_bin_dirs("is not running, or could not be asked");
+    }
+    Some(runtime)
+}
+
+fn version_of(file: &Table) -> Option<i64> {
+    file.get("version")?.as_integer()
+}
+
+fn is_given(value: Option<&Value>) -> bool {
+    value.is_some_and(|value| value.as_str() != Some(""))
+}
+
+/// The versions whose tables count in a file of this `version`. Of two, the newer table wins.
+fn tables_read(version: Option<i64>, kind: Kind, release: Option<Release>) -> RangeInclusive<i64> {
+    match (version, release) {
+        // containerd 2 migrates older tables.
+        (Some(version), _) if kind == Kind::Containerd2 => version.clamp(1, 3)..=3,
+        (Some(version), _) => version..=version,
+        (None, Some((1, _))) => 1..=1,
+        (None, Some((2, 0..=2))) => 3..=3,
+        // 2.3 migrates from the oldest. For an unknown release, that is what the file's author meant.
+        (None, _) => 1..=3,
+    }
+}
+
+/// CRI's table as `files` give it. `runtime` learns which of them decides its bin dirs.
+fn merged(config: &Path, files: &[(PathBuf, Table)], runtime: &mut Runtime) -> Table {
+    let is_release_2 = runtime.kind == Kind::Containerd2;
+    let stated = files.first().and_then(|(_, root)| version_of(root));
+    let unstated = match (is_release_2, files.is_empty()) {
+        (true, _) => 3,
+        (false, true) => 2,
+        (false, false) => 1,
+    };
+    runtime.setting = setting(config, cri_plugin(stated.unwrap_or(unstated)), "bin_dir");
 
     let mut cri = Table::new();
-    for (file, table) in &files {
-        if strings(table.get("disabled_plugins")).any(|id| (1..=3).any(|v| id == cri_plugin(v))) {
-            return None;
-        }
+    for (file, table) in files {
+        let mut fault = wrong_type(table, &[("version", "integer"), ("imports", "array")]);
         if is_release_2 && input::read(file).is_ok_and(|text| text.starts_with('\u{feff}')) {
-            runtime.unreadable.push((file.clone(), "it starts with a byte order mark".into()));
+            fault = Some("it starts with a byte order mark".into());
         }
-        // containerd 2 migrates older tables, and the newer of two wins.
-        let version = version_of(table).unwrap_or(root_version);
-        let versions =
-            if is_release_2 { version.clamp(1, 3)..=3 } else { root_version..=root_version };
-        for plugin in versions.map(cri_plugin) {
+        let version = match runtime.release {
+            _ if !is_release_2 => stated,
+            Some(release) if release >= (2, 3) => version_of(table),
+            _ => version_of(table).or(stated),
+        };
+        for plugin in tables_read(version, runtime.kind, runtime.release).map(cri_plugin) {
             let Some(Value::Table(new)) = lookup(table, &["plugins", plugin]) else { continue };
             if !is_release_2 {
                 cri.clear();
                 runtime.setting = setting(file, plugin, "bin_dir");
             }
             for key in ["bin_dir", "bin_dirs"] {
-                if lookup(new, &["cni", key]).is_some_and(|value| value.as_str() != Some("")) {
+                if is_given(lookup(new, &["cni", key])) {
                     runtime.setting = setting(file, plugin, key);
                 }
             }
+            let types = [("bin_dir", "string"), ("bin_dirs", "array"), ("conf_dir", "string")];
+            fault = fault.or_else(|| wrong_type(new.get("cni")?.as_table()?, &types));
             merge(&mut cri, new);
         }
+        runtime.unreadable.extend(fault.map(|fault| (file.clone(), fault)));
     }
-    apply(&cri, &mut runtime);
-    Some(runtime)
+    cri
+}
+
+/// Says which of `keys` has another type than the one beside it, as in `version = "2"`.
+fn wrong_type(table: &Table, keys: &[(&str, &str)]) -> Option<String> {
+    keys.iter().find_map(|(key, wanted)| {
+        let found = table.get(*key)?.type_str();
+        (found != *wanted).then(|| format!("`{key}` must be of type {wanted}, not {found}"))
+    })
 }
 
 fn setting(file: &Path, plugin: &str, key: &'static str) -> Setting {
@@ -107,19 +184,29 @@ fn merge(into: &mut Table, from: &Table) {
 
 fn apply(cri: &Table, runtime: &mut Runtime) {
     let cni = |key| lookup(cri, &["cni", key]);
-    let path = |key| cni(key)?.as_str().filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    let path =
+        |value: Option<&Value>| value?.as_str().filter(|it| !it.is_empty()).map(PathBuf::from);
+    let count = |value: Option<&Value>| value?.as_integer();
+    let at_most = |count: i64| usize::try_from(count).ok().filter(|&n| n > 0).unwrap_or(usize::MAX);
     let bin_dirs: Vec<PathBuf> = strings(cni("bin_dirs")).map(PathBuf::from).collect();
-    // `bin_dir` overrides a `bin_dirs` that only repeats the default.
-    if runtime.kind == Kind::Containerd2 && !bin_dirs.is_empty() && bin_dirs != runtime.bin_dirs {
-        runtime.bin_dirs = bin_dirs;
-    } else if let Some(dir) = path("bin_dir") {
+    // Beside a `bin_dir`, containerd accepts only the `bin_dirs` that is its default.
+    if let Some(dir) = path(cni("bin_dir")) {
         runtime.bin_dirs = vec![dir];
+    } else if runtime.kind == Kind::Containerd2 && !bin_dirs.is_empty() {
+        runtime.bin_dirs = bin_dirs;
     }
-    if let Some(dir) = path("conf_dir") {
+    if let Some(dir) = path(cni("conf_dir")) {
         runtime.conf_dir = dir;
     }
-    if let Some(count) = cni("max_conf_num").and_then(Value::as_integer) {
-        runtime.max_networks = usize::try_from(count).ok().filter(|&n| n > 0).unwrap_or(usize::MAX);
+    runtime.conf_template = path(cni("conf_template"));
+    runtime.max_networks = count(cni("max_conf_num")).map_or(runtime.max_networks, at_most);
+    let handlers = lookup(cri, &["containerd", "runtimes"]).and_then(Value::as_table);
+    for handler in handlers.into_iter().flat_map(Table::values) {
+        let own = count(handler.get("cni_max_conf_num")).filter(|count| *count != 0);
+        let max_networks = own.map_or(runtime.max_networks, at_most);
+        runtime
+            .other_conf_dirs
+            .extend(path(handler.get("cni_conf_dir")).map(|dir| (dir, max_networks)));
     }
     runtime.internal_loopback = runtime.kind == Kind::Containerd2
         && cni("use_internal_loopback").and_then(Value::as_bool) == Some(true);

@@ -18,6 +18,7 @@ pub fn read(config: &Path, drop_ins: &Path) -> Runtime {
         setting: setting(&drop_ins.join("99-cni-shim.conf")),
         ..Runtime::new("CRI-O")
     };
+    let mut is_in_files = false;
     let files = [config.to_owned()].into_iter().chain(input::matching(drop_ins, "**/*"));
     for file in files.filter(|file| file.exists() && !file.is_dir()) {
         let Some(table) = runtime.read_toml(&file) else { continue };
@@ -25,6 +26,7 @@ pub fn read(config: &Path, drop_ins: &Path) -> Runtime {
         if let Some(dirs) = lookup(&table, &["crio", "network", "plugin_dirs"]) {
             runtime.bin_dirs = strings(Some(dirs)).map(PathBuf::from).collect();
             runtime.setting = setting(&file);
+            is_in_files = true;
         }
         if let Some(dir) = text("network", "network_dir") {
             runtime.conf_dir = dir.into();
@@ -36,6 +38,9 @@ pub fn read(config: &Path, drop_ins: &Path) -> Runtime {
             runtime.systemd_cgroup = manager == "systemd";
         }
         runtime.config.get_or_insert(file);
+    }
+    if !is_in_files && runtime.unreadable.is_empty() {
+        runtime.assume_bin_dirs("has no `plugin_dirs` in its files");
     }
     runtime
 }

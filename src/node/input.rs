@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use serde_json::Value;
 use serde_saphyr::budget::BudgetBreach;
 
@@ -12,8 +12,10 @@ use crate::os;
 
 const MAX_BYTES: u64 = 16 << 20;
 pub const MAX_DEPTH: usize = 128;
-/// More than kubectl's output has in [`MAX_BYTES`].
-const MAX_YAML_VALUES: usize = 2_000_000;
+/// About 5,000 objects as kubectl prints them. A value can take 350 bytes of memory.
+const MAX_YAML_VALUES: usize = 150_000;
+/// A runtime's file has a few KiB, and TOML can take 200 times its size in memory.
+const MAX_TOML_BYTES: usize = 256 << 10;
 
 /// Reads a regular file. A FIFO or a device is refused, since it may never end.
 pub fn read(path: &Path) -> io::Result<String> {
@@ -64,7 +66,7 @@ fn explain(error: &serde_saphyr::Error) -> anyhow::Error {
         AliasError { error, .. } => explain(error),
         Budget { breach: BudgetBreach::Depth { .. }, .. } => too_deep(),
         Budget { .. } | AliasReplayLimitExceeded { .. } => {
-            anyhow!("it holds too many values, or its aliases expand to too many")
+            anyhow!("it holds over {MAX_YAML_VALUES} values, or its aliases expand to too many")
         }
         _ => anyhow!("invalid YAML: {error}"),
     }
@@ -76,6 +78,7 @@ pub fn too_deep() -> anyhow::Error {
 
 pub fn toml(path: &Path) -> Result<toml::Table> {
     let text = read(path)?;
+    ensure!(text.len() <= MAX_TOML_BYTES, "it is over the limit of {} KiB", MAX_TOML_BYTES >> 10);
     text.parse().map_err(|error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         anyhow!("{} at line {}", error.message(), before.matches('\n').count() + 1)

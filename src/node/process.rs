@@ -14,7 +14,11 @@ pub struct Process {
 
 impl Process {
     pub fn executable(&self) -> Option<PathBuf> {
-        fs::read_link(self.dir.join("exe")).ok()
+        fs::read_link(self.executable_link()).ok()
+    }
+
+    pub fn executable_link(&self) -> PathBuf {
+        self.dir.join("exe")
     }
 
     pub fn environment(&self) -> Vec<String> {

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::slice;
 
+use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::input;
 use super::process::{self, Process};
+use super::{input, same_file};
 
 #[derive(Default)]
 pub struct Settings {
@@ -19,6 +20,8 @@ pub struct Settings {
     files: Vec<Value>,
     /// The data dir that the running program was unpacked into.
     running_from: Option<PathBuf>,
+    /// The files that could not be read, each with the reason.
+    pub unreadable: Vec<(PathBuf, String)>,
 }
 
 impl Settings {
@@ -51,9 +54,11 @@ impl Settings {
         let config = root.join(settings.given(&["config", "c"], "CONFIG_FILE").unwrap_or(&default));
         let mut drop_ins = input::matching(Path::new(&format!("{}.d", config.display())), "*");
         drop_ins.retain(|file| file.extension().is_some_and(|end| end == "yaml" || end == "yml"));
-        for file in [config].into_iter().chain(drop_ins) {
-            let text = input::read(&file).unwrap_or_default();
-            settings.files.extend(input::yaml(&text).into_iter().flatten().next());
+        for file in [config].into_iter().chain(drop_ins).filter(|file| file.is_file()) {
+            match read_yaml(&file) {
+                Ok(document) => settings.files.push(document),
+                Err(error) => settings.unreadable.push((file, format!("{error:#}"))),
+            }
         }
         settings
     }
@@ -83,15 +88,33 @@ impl Settings {
         self.files.iter().rev().find_map(|file| file[key].as_str())
     }
 
-    /// The first that exists of the directories that the settings name. Else the default, unless
-    /// that is only a leftover.
-    pub fn data_dir(&self) -> Option<PathBuf> {
+    fn named_dirs(&self) -> impl Iterator<Item = PathBuf> {
         let named = [self.given(&["data-dir", "d"], "DATA_DIR"), self.configured("data-dir")];
-        let named = named.into_iter().flatten().map(|dir| Path::new("/").join(dir));
-        let default = Path::new("/var/lib/rancher").join(self.program);
+        named.into_iter().flatten().map(|dir| Path::new("/").join(dir))
+    }
+
+    fn default_dir(&self) -> PathBuf {
+        Path::new("/var/lib/rancher").join(self.program)
+    }
+
+    /// The first that exists of the directories that the settings name. Else the default, unless
+    /// that is only a leftover. A file that cannot be read shows that the program is in use.
+    pub fn data_dir(&self) -> Option<PathBuf> {
+        let default = self.default_dir();
         let is_in_use = ["agent", "data", "server"].iter().any(|dir| default.join(dir).is_dir());
-        let dirs = self.running_from.clone().into_iter().chain(named);
-        dirs.chain(is_in_use.then_some(default)).find(|dir| dir.is_dir())
+        let mut dirs = self.running_from.clone().into_iter().chain(self.named_dirs());
+        let is_in_use = is_in_use || !self.unreadable.is_empty();
+        dirs.find(|dir| dir.is_dir()).or(is_in_use.then_some(default))
+    }
+
+    /// The data dir that has `agent/etc`, for a k3s that runs from `data_dir`.
+    ///
+    /// k3s runs from the default data dir whenever its release is unpacked there, as after a
+    /// `sudo k3s kubectl`. It still writes its configurations in the one that it was given.
+    pub fn dir_of_agent(&self, data_dir: &Path) -> PathBuf {
+        let named = self.named_dirs().find(|dir| dir.join("agent/etc").is_dir());
+        let named = named.filter(|_| same_file(data_dir, &self.default_dir()));
+        named.unwrap_or_else(|| data_dir.into())
     }
 
     /// The flags for the built-in kubelet.
@@ -108,6 +131,16 @@ impl Settings {
         let key = "flannel-backend";
         process::flag(&self.args, &[key]).or_else(|| self.configured(key)) == Some("none")
     }
+}
+
+fn read_yaml(file: &Path) -> Result<Value> {
+    let document = input::yaml(&input::read(file)?)?.into_iter().next().unwrap_or_default();
+    ensure!(document.is_object() || document.is_null(), "it is not made of `key: value` lines");
+    ensure!(
+        document.get("data-dir").is_none_or(|dir| dir.is_string() || dir.is_null()),
+        "`data-dir` is not a path"
+    );
+    Ok(document)
 }
 
 /// The k3s data dir that `dir` is the `data/cni` of.

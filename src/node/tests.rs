@@ -19,8 +19,12 @@ pub fn tree(files: &[(&str, &str)]) -> TempDir {
 }
 
 fn containerd_in(root: &TempDir) -> Option<Runtime> {
-    let config = root.path().join("config.toml");
-    containerd::read(Runtime::new("containerd"), &config, Some(root.path().join("state")))
+    containerd_with(root, None)
+}
+
+fn containerd_with(root: &TempDir, program: Option<PathBuf>) -> Option<Runtime> {
+    let daemon = Daemon { state: Some(root.path().join("state")), program };
+    containerd::read(Runtime::new("containerd"), &root.path().join("config.toml"), daemon)
 }
 
 #[test]

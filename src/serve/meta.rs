@@ -1,6 +1,5 @@
 //! The meta-plugin form: `{"type": "cni-shim", "plugin": "bridge", "bundle": "core@1.9.1", …}`.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -13,13 +12,13 @@ use cni_shim_entry::hosted;
 use cni_shim_entry::layout::COMMAND;
 use cni_shim_entry::route::{self, Fault, Lookup};
 use cni_shim_entry::sys::{self, Process};
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 
 use super::error::CniError;
 use super::request::{self, Request};
 use crate::names::{BundleId, PluginName, Time};
-use crate::netconf::{self, Fields};
+use crate::netconf::json::{self, Fields, RawObject};
 use crate::store::{Depth, Store, disk};
 use crate::text;
 use crate::trace::Tracer;
@@ -100,12 +99,15 @@ fn rewrite_request(request: &mut Request) -> Result<(PluginName, Option<BundleId
     };
     let bytes = request.bytes().map_err(|error| unreadable(&error))?;
     let text = String::from_utf8_lossy(bytes);
-    let config = netconf::json::parse(&text).map_err(|error| undecodable(&error))?;
-    let mut members: BTreeMap<String, Box<RawValue>> =
-        serde_json::from_str(&text).map_err(|error| undecodable(&error))?;
+    let mut members: RawObject = json::decode(&text).map_err(|error| undecodable(&error))?;
+    let config =
+        json::pick(&members, &["plugin", "bundle"]).map_err(|error| undecodable(&error))?;
 
     // An IPAM plugin gets its caller's configuration, so "plugin" would run the caller, without end.
-    if config.field("ipam").text("type") == Some(COMMAND) {
+    let ipams = members.iter().filter(|(key, _)| key.eq_ignore_ascii_case("ipam"));
+    let mut ipams =
+        ipams.filter_map(|(_, raw)| json::pick(&json::decode(raw.get()).ok()?, &["type"]).ok());
+    if ipams.any(|ipam| ipam.text("type") == Some(COMMAND)) {
         return Err(CniError::new(
             INVALID_CONFIG,
             format!("{COMMAND:?} cannot be the type in \"ipam\""),
@@ -120,7 +122,8 @@ fn rewrite_request(request: &mut Request) -> Result<(PluginName, Option<BundleId
         )
     })?;
     members.retain(|key, _| !key.eq_ignore_ascii_case("type"));
-    members.insert("type".into(), to_raw_value(&plugin).map_err(|error| undecodable(&error))?);
+    let name = to_raw_value(&plugin).map_err(|error| undecodable(&error))?;
+    members.insert("type".into(), &name);
     let rewritten = serde_json::to_vec(&members).map_err(|error| undecodable(&error))?;
     request::replace_stdin(&rewritten[..]).map_err(|error| unreadable(&error))?;
     Ok((plugin, field(&config, "bundle")?))

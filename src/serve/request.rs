@@ -5,9 +5,8 @@ use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
 
 use cni_shim_entry::call::{Call, Verb};
-use serde_json::Value;
 
-use crate::netconf::Fields;
+use crate::netconf::json::{self, Fields};
 use crate::os;
 
 /// The most of a request that is parsed. A longer one is handed on whole, unread.
@@ -43,7 +42,8 @@ impl Request {
 
     /// Its cniVersion, for a call that no build will serve.
     pub fn take_cni_version(&mut self) -> Option<String> {
-        let config: Value = serde_json::from_slice(self.bytes().ok()?).ok()?;
+        let members = serde_json::from_slice(self.bytes().ok()?).ok()?;
+        let config = json::pick(&members, &["cniVersion"]).ok()?;
         // A configuration that gives no version is of the first.
         Some(config.text("cniVersion").unwrap_or("0.1.0").into())
     }

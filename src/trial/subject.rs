@@ -108,7 +108,9 @@ impl Subjects {
             if let Some(error) = file.network.as_ref().err().or(file.broken_delegate.as_ref()) {
                 subjects.unreadable.push(format!("{}: {error:#}", file.path.display()));
             }
-            let Ok(network) = file.network else { continue };
+            let is_over_limit =
+                file.broken_delegate.is_some_and(|it| it.is::<netconf::Unchecked>());
+            let (Ok(network), false) = (file.network, is_over_limit) else { continue };
             if subjects.all.is_empty() && !runtime.is_some_and(|it| it.internal_loopback) {
                 subjects.add_configuration(Network::loopback(), &file.path);
             }

@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use cni_shim_lab::{Component, Output, Run, Test, wait_for};
+use serde_json::json;
 use tar::EntryType::{GNULongName, Regular};
 
 use crate::bad_input::{archive, header};
@@ -23,17 +24,27 @@ pub fn tests() -> Vec<Test> {
         Test::new(an_archive_over_4_gib),
         Test::new(an_archive_of_over_4096_members),
         Test::new(over_1024_names),
+        Test::new(the_meta_plugin_form_does_not_parse_what_it_passes_on),
     ];
-    tests.map(|test| test.needs([TIME])).into()
+    let shapes = ["long name", "tiny objects", "many files", "many plugin files"];
+    let configurations = shapes.map(|it| Test::case(a_configuration_that_swells_in_memory, it));
+    let given = ["json", "yaml", "definitions"]
+        .map(|it| Test::case(a_given_file_that_swells_in_memory, it));
+    tests.into_iter().chain(configurations).chain(given).map(|test| test.needs([TIME])).collect()
 }
 
 fn install_in_bounded_memory(sandbox: &Sandbox, source: &str) -> Output {
-    let (install, report) = (sandbox.command(["install", source, "--all"]), sandbox.at("memory"));
+    in_bounded_memory(sandbox, &sandbox.command(["install", source, "--all"]), "")
+}
+
+fn in_bounded_memory(sandbox: &Sandbox, command: &Command, stdin: &str) -> Output {
+    let report = sandbox.at("memory");
     let mut time = Command::new(TIME.path());
-    time.args(["--quiet", "--format=%M", "--output", &report]).arg(install.get_program());
-    let output = time.args(install.get_args()).run();
+    time.args(["--quiet", "--format=%M", "--output", &report]).arg(command.get_program());
+    time.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let output = time.args(command.get_args()).run_with(stdin);
     let peak: u64 = fs::read_to_string(report).unwrap().trim().parse().unwrap();
-    assert!(peak < MEMORY_MAX_KIB, "it took {peak} KiB: {output:?}");
+    assert!(peak < MEMORY_MAX_KIB, "it took {peak} KiB");
     output
 }
 
@@ -114,4 +125,54 @@ fn over_1024_names() {
         symlink("vlan", format!("{source}/name{number}")).unwrap();
     }
     assert_refused(&sandbox, &source, "has 1025 plugins, and the limit is 1024 names");
+}
+
+/// A plugin's configuration with `count` objects of 8 bytes each.
+fn with_tiny_objects(count: usize) -> String {
+    format!(r#"{{"name":"n","type":"bridge","x":[{}0]}}"#, r#"{"a":0},"#.repeat(count))
+}
+
+fn a_configuration_that_swells_in_memory(shape: &str) {
+    let sandbox = Sandbox::with(&["bridge", "loopback"]);
+    let list = |name: String, count| {
+        json!({"name": name, "plugins": vec![json!({"type": "bridge"}); count]}).to_string()
+    };
+    let many_in = |dir: &str| {
+        for number in 0..50 {
+            sandbox.file(&format!("{dir}/{number}.conf"), with_tiny_objects(5000));
+        }
+    };
+    match shape {
+        "long name" => drop(sandbox.file("net.d/1.conflist", list("n".repeat(500_000), 1000))),
+        "tiny objects" => drop(sandbox.file("net.d/1.conf", with_tiny_objects(400_000))),
+        "many files" => many_in("net.d"),
+        _ => {
+            sandbox.file("net.d/1.conflist", list("n".into(), 1));
+            many_in("net.d/n");
+        }
+    }
+    for command in ["doctor", "sync"] {
+        let command = sandbox.command([command, "--conf-dir", &sandbox.at("net.d")]);
+        let output = in_bounded_memory(&sandbox, &command, "");
+        assert!(output.says("MiB of memory") && !output.says("will reject"));
+    }
+}
+
+fn a_given_file_that_swells_in_memory(shape: &str) {
+    let sandbox = Sandbox::with(&["bridge"]);
+    let definition =
+        json!({"kind": "NetworkAttachmentDefinition", "spec": {"config": with_tiny_objects(5000)}});
+    let (text, limit) = match shape {
+        "json" => (with_tiny_objects(400_000), "MiB of memory"),
+        "yaml" => ("- a: 0\n".repeat(400_000), "over 150000 values"),
+        _ => (definition.to_string().repeat(50), "MiB of memory"),
+    };
+    assert!(in_bounded_memory(&sandbox, &sandbox.command(["doctor", "-"]), &text).says(limit));
+}
+
+fn the_meta_plugin_form_does_not_parse_what_it_passes_on() {
+    let sandbox = Sandbox::with(&["bridge"]);
+    let config =
+        with_tiny_objects(400_000).replace(r#""bridge""#, r#""cni-shim","plugin":"bridge""#);
+    in_bounded_memory(&sandbox, &sandbox.call_command("cni-shim", "ADD", "pod"), &config).ok();
 }

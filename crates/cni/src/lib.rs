@@ -4,6 +4,7 @@ pub mod call;
 pub mod caller;
 mod error;
 pub mod flannel;
+pub mod footprint;
 pub mod host_local;
 pub mod json;
 mod outcome;

@@ -56,18 +56,32 @@ impl Release {
     }
 }
 
+/// The order of an upgrade's steps. Both are in the field.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Order {
+    /// `current` moves, and dangles until the release is in place. Then `data/cni` is relinked.
+    CurrentFirst,
+    /// Since October 2024: the release is put in place, `data/cni` is relinked, and `current` moves.
+    LinksFirst,
+}
+
 /// Needs [`Component::Multicall`].
 #[derive(Clone, Debug)]
 pub struct K3s {
     data_dir: PathBuf,
     /// How long each name stays absent while it is relinked. Races are easier to hit with more.
     pub relink_gap: Duration,
+    pub order: Order,
 }
 
 impl K3s {
     /// A node on which k3s has started once.
     pub fn install(data_dir: impl Into<PathBuf>, release: &Release) -> Self {
-        let k3s = Self { data_dir: data_dir.into(), relink_gap: Duration::ZERO };
+        let k3s = Self {
+            data_dir: data_dir.into(),
+            relink_gap: Duration::ZERO,
+            order: Order::LinksFirst,
+        };
         k3s.upgrade(release).unwrap();
         k3s
     }
@@ -107,16 +121,28 @@ impl K3s {
 
         let unpacked = data.join(format!("{}-tmp", release.hash()));
         self.unpack(release, &unpacked.join("bin"))?;
-        if current.is_symlink() {
-            fs::rename(&current, data.join("previous"))?;
+        let move_current = || {
+            if current.is_symlink() {
+                fs::rename(&current, data.join("previous"))?;
+            }
+            symlink(&dir, &current)
+        };
+        if self.order == Order::CurrentFirst {
+            move_current()?;
         }
-        symlink(&dir, current)?;
         fs::rename(unpacked, &dir)?;
+        self.relink(release, &dir.join("bin/cni"))?;
+        if self.order == Order::LinksFirst {
+            move_current()?;
+        }
+        Ok(())
+    }
 
-        let (stable, multicall) = (data.join("cni"), dir.join("bin/cni"));
+    fn relink(&self, release: &Release, multicall: &Path) -> io::Result<()> {
+        let stable = self.data().join("cni");
         fs::create_dir_all(&stable)?;
         let _ = fs::remove_file(stable.join("cni"));
-        symlink(&multicall, stable.join("cni"))?;
+        symlink(multicall, stable.join("cni"))?;
         for link in release.plugins.keys().map(|name| stable.join(name)) {
             match link.symlink_metadata() {
                 Ok(existing) if existing.is_symlink() => drop(fs::remove_file(&link)),
@@ -124,7 +150,7 @@ impl K3s {
                 Err(_) => {}
             }
             thread::sleep(self.relink_gap);
-            symlink(&multicall, link)?;
+            symlink(multicall, link)?;
         }
         Ok(())
     }

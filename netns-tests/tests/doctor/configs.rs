@@ -102,6 +102,15 @@ fn plugins() -> Vec<Fault> {
             format!("{WHEREABOUTS} {whereabouts}; rm kubeconfig"),
         )
         .says("/tmp/kubeconfig"),
+        error(
+            "whereabouts-paths",
+            "kubernetes_dir_comes_first",
+            format!(
+                "{WHEREABOUTS} {whereabouts}
+                 put /etc/kubernetes/cni/net.d/whereabouts.d/whereabouts.conf '{{}}'"
+            ),
+        )
+        .says("no kubeconfig"),
         harmless("whereabouts", format!("{WHEREABOUTS} {whereabouts}")),
     ]
 }

@@ -29,6 +29,7 @@ fn text_gives_the_cause_and_the_remedy() {
 Stable directory: /opt/cni/bin
 Runtime:          containerd
 Pods use:         /etc/cni/net.d/10-lab.conflist
+Not certain:      containerd is not running, or could not be asked, so it is assumed to run plugins from /opt/cni/bin
 
 error[entry-missing] /opt/cni/bin/bandwidth
   cause:  the entry for bandwidth of fake@1 is gone
@@ -49,7 +50,7 @@ fn hostile_text_stays_on_its_line() {
     files::write("/etc/cni/net.d/99\n.conf", config.to_string());
     let text = stable.run(["doctor"]).stdout;
     assert!(text.contains("plugin-missing") && !text.contains('\u{1b}'), "{text}");
-    assert_eq!(text.lines().count(), 9, "{text}");
+    assert_eq!(text.lines().count(), 10, "{text}");
 }
 
 fn a_workstation_checks_definitions_on_stdin() {

@@ -19,7 +19,7 @@ const BESIDE_CRIO: &str = r#"put other.toml 'version = 3'; run env; cp container
 
 pub fn faults() -> Vec<Fault> {
     vec![
-        warning("runtime-other-dir", "running", format!("{RUN} run env")).says("/tmp/other.toml"),
+        error("runtime-other-dir", "running", format!("{RUN} run env")).says("/tmp/other.toml"),
         harmless("a_users_process_called_containerd", format!("{RUN} run 'setpriv --reuid=65534'")),
         harmless("a_containerd_beside_crio", format!("{RUN} {BESIDE_CRIO}")),
         error(
@@ -39,16 +39,29 @@ pub fn faults() -> Vec<Fault> {
             r#"echo 'imports = ["gone.toml"]' >>$CONTAINERD"#,
         )
         .says("/etc/containerd/gone.toml"),
+        warning(
+            "runtime-config-unreadable",
+            "quoted_version",
+            r#"put $CONTAINERD 'version = "2"'"#,
+        )
+        .says("`version` must be of type integer"),
+        warning(
+            "runtime-config-unreadable",
+            "one_of_bin_dirs",
+            r#"put $CONTAINERD 'version = 3' "$CNI" 'bin_dirs = "/a"'"#,
+        )
+        .says("`bin_dirs` must be of type array"),
         warning("runtime-config-unreadable", "bom", r"sed -i '1s/^/\xef\xbb\xbf/' $CONTAINERD")
             .says("byte order mark"),
         warning(
             "runtime-other-dir",
             "version_2",
-            r#"put $CONTAINERD 'version = 2' "[$CRI_2.cni]" 'bin_dir = "/usr/lib/cni"'"#,
+            r#"cp -r source /opt/other
+               put $CONTAINERD 'version = 2' "[$CRI_2.cni]" 'bin_dir = "/opt/other"'"#,
         )
-        .says("--dir /usr/lib/cni")
+        .says("--dir /opt/other")
         .says(r#"bin_dir = "/opt/cni/bin""#),
-        warning(
+        error(
             "runtime-other-dir",
             "version_4_import",
             r#"put $CONTAINERD 'version = 4' 'imports = ["conf.d/*.toml"]'
@@ -56,13 +69,13 @@ pub fn faults() -> Vec<Fault> {
         )
         .says("from /a, /b")
         .says("conf.d/cni.toml"),
-        warning(
+        error(
             "runtime-other-dir",
             "crio",
             format!("{CRIO}; put /etc/crio/crio.conf.d/9 [crio.network] 'plugin_dirs=[\"/a\"]'"),
         )
         .says("[crio.network] in /etc/crio/crio.conf.d/9"),
-        warning(
+        error(
             "runtime-other-dir",
             "rke2",
             r#"rm $CONTAINERD
@@ -70,7 +83,7 @@ pub fn faults() -> Vec<Fault> {
                    'version = 3' "$CNI" 'bin_dir = "/a"'"#,
         )
         .says("config-v3.toml.tmpl"),
-        warning(
+        error(
             "runtime-other-dir",
             "k0s",
             r#"rm $CONTAINERD; put /etc/k0s/containerd.toml 'version = 3' "$CNI" 'bin_dir = "/a"'"#,
@@ -112,6 +125,15 @@ pub fn faults() -> Vec<Fault> {
                put $CONTAINERD 'version = 3' "$CNI" 'bin_dirs = ["/opt/cni/bin", "/opt/more"]'"#,
         )
         .cured_by("install /opt/more/portmap"),
+        error(
+            "plugin-missing",
+            "auxiliary_chain",
+            format!(
+                r#"{MULTUS}; sed -i 's/"binDir"/"auxiliaryCNIChainName": "more", &/' $NET/05*
+                   plugin $BIN/passthru; put $NET/more/a.conf '{{"type": "tuning"}}'"#
+            ),
+        )
+        .says("tuning"),
         warning("entry-hidden", "multus", format!("{MULTUS}; plugin /opt/old/host-local"))
             .says("binDir"),
         error("plugin-missing", "loopback", "$BIN/cni-shim remove loopback --force")

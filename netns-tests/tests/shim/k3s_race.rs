@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use cni_shim_lab::Component::Plugins19;
-use cni_shim_lab::k3s::{BUNDLED, DEFAULT_DATA_DIR, Release};
+use cni_shim_lab::k3s::{BUNDLED, DEFAULT_DATA_DIR, Order, Release};
 use cni_shim_lab::{K3s, Test, files, under_load, wait_for};
 
 use crate::support::{on_node, version};
@@ -27,11 +27,12 @@ fn k3s_with_a_wide_window() -> K3s {
 }
 
 fn k3s_never_meets_file_exists() {
-    let k3s = k3s_with_a_wide_window();
+    let mut k3s = k3s_with_a_wide_window();
     let dir = k3s.stable_dir();
 
     for race in 0..RACES {
         let round = race / 4;
+        k3s.order = if round % 2 == 0 { Order::LinksFirst } else { Order::CurrentFirst };
         // In turn: take k3s's links over, add a name by command, add one from a call, give them back.
         let rival = || match race % 4 {
             0 => drop(dir.run(["install"])),

@@ -11,6 +11,7 @@ mod lab;
 mod multus;
 mod readme;
 mod relocation;
+mod runtimes;
 mod support;
 mod switching;
 mod teardown;
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
         multus::tests(),
         readme::tests(),
         relocation::tests(),
+        runtimes::tests(),
         teardown::tests(),
         uninstall::tests(),
     ])

@@ -15,6 +15,8 @@ const RELEASE: &str = concat!("v", env!("CARGO_PKG_VERSION"));
 /// because Nomad judges a plugin by the first version there.
 const UPSTREAM_RELEASE: &str = "v1.9.1";
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
+/// Enough to map every TCP and UDP port.
+const MAX_PARSED_BYTES: usize = 256 << 20;
 
 /// A command that comes with a configuration.
 #[derive(Clone, Copy)]
@@ -134,6 +136,9 @@ fn read_config() -> Result<Value> {
     })?;
     if bytes.len() as u64 > MAX_CONFIG_BYTES {
         return Err(Error::with_code(Code::IO, "the configuration is larger than 64 MiB"));
+    }
+    if cni_shim_cni::footprint::of_text(&bytes).bytes > MAX_PARSED_BYTES {
+        return Err(Error::with_code(Code::IO, "the configuration needs over 256 MiB of memory"));
     }
     serde_json::from_slice(&bytes).map_err(|cause| {
         Error::with_code(Code::DECODING, format!("the configuration is not JSON: {cause}"))

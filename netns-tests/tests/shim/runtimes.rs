@@ -1,0 +1,219 @@
+//! Nodes on which the obvious guess about the runtime is wrong.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use cni_shim_lab::Component::{self, Containerd2, Containerd16, Plugins09, Plugins19, Shim};
+use cni_shim_lab::containerd::Layout;
+use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
+use cni_shim_lab::{Containerd, K3s, Output, PodSpec, Run, StableDir, Test, files, network, sh};
+use serde_json::{Value, json};
+
+use crate::support::{copy_plugins, k3s_network, on_node};
+
+pub fn tests() -> Vec<Test> {
+    let mut tests = vec![
+        Test::new(debians_containerd_searches_usr_lib_cni_first).needs([Containerd2]),
+        Test::new(an_empty_bin_dir_is_an_error).needs([Containerd2]),
+        Test::new(containerd_1_6_cannot_use_cni_version_1_1).needs([Containerd16]),
+        Test::new(k3s_runs_from_the_default_data_dir_with_its_agent_elsewhere).needs([Containerd2]),
+        Test::new(a_tab_in_k3ss_config_is_named),
+        Test::case(with_no_runtime_every_configuration_counts, "/etc/cni/net.d"),
+        Test::case(with_no_runtime_every_configuration_counts, "/opt/cni/config"),
+    ];
+    for release in [Containerd16, Containerd2] {
+        let with_containerd = [
+            Test::case(what_containerd_refuses_is_unreadable, release),
+            Test::case(a_file_with_no_version_is_read_as_this_release_reads_it, release),
+            Test::case(a_template_is_checked_before_it_is_rendered, release),
+            Test::case(a_handlers_own_directory_is_checked, release),
+        ];
+        tests.extend(with_containerd.map(|test| test.needs([release])));
+    }
+    tests.into_iter().map(on_node).collect()
+}
+
+fn with_no_dir(args: &[&str]) -> Output {
+    Command::new(Shim.path()).args(args).run()
+}
+
+/// The findings of `doctor --json`, each as its severity and ID.
+fn findings(report: &Value) -> Vec<String> {
+    let words = |it: &Value| ["severity", "id"].map(|key| it[key].as_str().unwrap()).join(" ");
+    report["findings"].as_array().unwrap().iter().map(words).collect()
+}
+
+fn managed() -> StableDir {
+    let dir = StableDir::new("/opt/cni/bin");
+    let plugins = Plugins19.path();
+    dir.run([
+        "install",
+        plugins.to_str().unwrap(),
+        "--only=bandwidth,bridge,host-local,loopback,portmap",
+    ]);
+    dir
+}
+
+fn start(release: Component, bin_dir: impl AsRef<Path>) -> Containerd {
+    Containerd::start(release, bin_dir.as_ref(), &network::bridge_chain("1.0.0"))
+}
+
+fn edit(file: &Path, from: &str, to: &str) {
+    let text = fs::read_to_string(file).unwrap();
+    assert!(text.contains(from), "{text}");
+    files::write(file, text.replace(from, to));
+}
+
+/// Plugins 0.9 do not speak the cniVersion of `file`.
+#[track_caller]
+fn assert_old_plugins_are_refused(dir: &StableDir, file: &str) {
+    let old = Plugins09.path();
+    let output = dir.try_run(["install", old.to_str().unwrap(), "--only=bridge"]);
+    assert!(output.says(file), "{output:?}");
+    output.fails_with("does not speak cniVersion 1.0.0");
+}
+
+fn debians_containerd_searches_usr_lib_cni_first() {
+    sh("mkdir /tmp/upper /tmp/work
+        mount -t overlay -o lowerdir=/usr/lib,upperdir=/tmp/upper,workdir=/tmp/work node /usr/lib");
+    copy_plugins(Plugins19, &StableDir::new("/usr/lib/cni"));
+    let containerd = start(Containerd2, "");
+    let dir = managed();
+
+    containerd.run(&PodSpec::new("pod"));
+    assert!(files::names(dir.path().join(".cni-shim/attachments")).is_empty(), "an entry was run");
+
+    let report = with_no_dir(&["doctor", "--json"]).json();
+    assert_eq!(report["dir"], "/opt/cni/bin");
+    assert_eq!(findings(&report), ["warning entry-hidden"; 5]);
+    assert_eq!(report["findings"][1]["path"], "/usr/lib/cni/bridge");
+    assert_eq!(report.get("assumption"), None);
+}
+
+fn an_empty_bin_dir_is_an_error() {
+    let dir = managed();
+    fs::create_dir("/opt/empty").unwrap();
+    let containerd = start(Containerd2, "/opt/empty");
+    assert!(containerd.try_run(&PodSpec::new("pod")).is_err());
+
+    let output = dir.try_run(["doctor", "--json"]).fails_with("no pod can start");
+    assert_eq!(findings(&output.json()), ["error runtime-other-dir"]);
+
+    copy_plugins(Plugins19, &StableDir::new("/opt/empty"));
+    assert_eq!(findings(&dir.json(["doctor"])), ["warning runtime-other-dir"]);
+}
+
+fn containerd_1_6_cannot_use_cni_version_1_1() {
+    let dir = managed();
+    let containerd = Containerd::start(Containerd16, dir.path(), &network::bridge_chain("1.1.0"));
+    let failure = containerd.try_run(&PodSpec::new("pod")).err().unwrap();
+    assert!(failure.contains("1.1.0"), "{failure}");
+
+    let output = dir.try_run(["doctor", "--json"]).fails_with("containerd 1.6 does not speak");
+    assert_eq!(findings(&output.json())[0], "error version-unspoken");
+}
+
+fn k3s_runs_from_the_default_data_dir_with_its_agent_elsewhere() {
+    let k3s = K3s::install(DEFAULT_DATA_DIR, &Release::new("first", Plugins19));
+    files::write("/etc/rancher/k3s/config.yaml", "data-dir: /opt/k3s\n");
+    let layout = Layout {
+        config: "/opt/k3s/agent/etc/containerd/config.toml".into(),
+        conflist: "/opt/k3s/agent/etc/cni/net.d/10-flannel.conflist".into(),
+        ..k3s.layout()
+    };
+    let containerd = Containerd::start_in(Containerd2, layout, &k3s_network());
+    with_no_dir(&["install"]).ok();
+
+    let report = with_no_dir(&["doctor", "--json"]).json();
+    assert_eq!(report["dir"], json!(k3s.stable_dir().path()));
+    assert_eq!(report["configs"], json!([containerd.layout.conflist]));
+    assert_eq!(report["findings"], json!([]));
+    k3s.stable_dir().try_run(["remove", "portmap"]).fails_with("10-flannel.conflist");
+}
+
+fn a_tab_in_k3ss_config_is_named() {
+    K3s::install("/opt/k3s", &Release::new("first", Plugins19));
+    files::write("/etc/rancher/k3s/config.yaml", "data-dir: /opt/k3s\ntls-san:\n\t- a.example\n");
+
+    let report = with_no_dir(&["doctor", "--json"]).json();
+    let is_named = |it: &Value| {
+        it["id"] == "runtime-config-unreadable" && it["path"] == "/etc/rancher/k3s/config.yaml"
+    };
+    assert!(report["findings"].as_array().unwrap().iter().any(is_named), "{report}");
+    assert_ne!(report["dir"], "/opt/cni/bin");
+}
+
+fn with_no_runtime_every_configuration_counts(conf_dir: &str) {
+    let dir = managed();
+    files::write(format!("{conf_dir}/a.conf"), r#"{"name": "a", "type": "loopback"}"#);
+    files::write(format!("{conf_dir}/b.conflist"), network::bridge_chain("1.0.0").to_string());
+
+    assert_old_plugins_are_refused(&dir, "b.conflist");
+
+    let report = dir.json(["doctor"]);
+    assert_eq!((&report["runtime"], findings(&report).len()), (&Value::Null, 0));
+    assert_eq!(report["configs"].as_array().unwrap().len(), 2);
+    assert!(report["assumption"].as_str().unwrap().contains("no container runtime was found"));
+}
+
+/// Only containerd knows that this key takes a number.
+fn what_containerd_refuses_is_unreadable(release: Component) {
+    let dir = managed();
+    let containerd = start(release, dir.path());
+    edit(&containerd.layout.config, "version =", "oom_score = 'low'\nversion =");
+
+    assert_eq!(findings(&dir.json(["doctor"])), ["warning runtime-config-unreadable"]);
+}
+
+/// 2.3 is the first release that takes version 2's table from such a file.
+fn a_file_with_no_version_is_read_as_this_release_reads_it(release: Component) {
+    let containerd = start(release, "/opt/cni/bin");
+    let table = r#"plugins."io.containerd.grpc.v1.cri".cni.bin_dir = "/opt/other""#;
+    files::write(&containerd.layout.config, table);
+    let dump = sh(format!("{:?} config dump", release.path().join("containerd")));
+    let expected = if dump.contains("/opt/other") { "/opt/other" } else { "/opt/cni/bin" };
+
+    assert_eq!(with_no_dir(&["status", "--json"]).json()["dir"], expected);
+
+    drop(containerd);
+    let report = with_no_dir(&["doctor", "--json"]).json();
+    assert_eq!(report["dir"], "/opt/other");
+    assert!(report["assumption"].as_str().unwrap().contains("is not running"), "{report}");
+}
+
+fn a_template_is_checked_before_it_is_rendered(release: Component) {
+    let dir = managed();
+    let containerd = start(release, dir.path());
+    let template = network::bridge_chain("1.0.0").to_string().replace(
+        r#"[{"subnet":"10.42.0.0/24"}]"#,
+        r#"{{range $n, $cidr := .PodCIDRRanges}}{{if $n}},{{end}}[{"subnet":"{{$cidr}}"}]{{end}}"#,
+    );
+    assert!(template.contains("{{range"));
+    files::write("/etc/cni/pods.template", template);
+    edit(
+        &containerd.layout.config,
+        "conf_dir =",
+        "conf_template = '/etc/cni/pods.template'\nconf_dir =",
+    );
+    fs::remove_dir_all("/etc/cni/net.d").unwrap();
+
+    assert_old_plugins_are_refused(&dir, "pods.template");
+    assert_eq!(findings(&dir.json(["doctor"])), [""; 0]);
+}
+
+fn a_handlers_own_directory_is_checked(release: Component) {
+    let dir = managed();
+    let containerd = Containerd::start(release, dir.path(), &network::bridge_chain("0.4.0"));
+    files::write("/etc/cni/runc.d/own.conflist", network::bridge_chain("1.0.0").to_string());
+    edit(
+        &containerd.layout.config,
+        "runtime_type =",
+        "cni_conf_dir = '/etc/cni/runc.d'\nruntime_type =",
+    );
+
+    assert_old_plugins_are_refused(&dir, "own.conflist");
+    let report = dir.json(["doctor"]);
+    assert_eq!(findings(&report), [""; 0]);
+    assert_eq!(report["configs"][1], "/etc/cni/runc.d/own.conflist");
+}

@@ -1,0 +1,91 @@
+//! Asks a running containerd's own program which release it is, and what it makes of its files.
+//!
+//! Releases differ in how they read a file, and distributions change the defaults: Debian's 2.1
+//! searches `/usr/lib/cni` first. Only the program knows.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use cni_shim_kernel::process::{Output, Program};
+use toml::Table;
+
+use super::process::Process;
+use crate::text;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A major and a minor version.
+pub type Release = (u32, u32);
+
+#[derive(Clone, Debug)]
+pub struct Answer {
+    pub release: Release,
+    pub config: Config,
+}
+
+#[derive(Clone, Debug)]
+pub enum Config {
+    /// The whole configuration, with its imports and the program's defaults.
+    Merged(Table),
+    /// The program's reason for refusing the files.
+    Refused(String),
+    Untold,
+}
+
+/// The file that `daemon` runs, even if a package upgrade has replaced it since.
+pub fn program_of(daemon: &Process) -> Option<PathBuf> {
+    let is_containerd = |path: &PathBuf| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"containerd"))
+    };
+    match daemon.executable() {
+        Some(executable) => is_containerd(&executable).then(|| daemon.executable_link()),
+        // Reading that link takes CAP_SYS_PTRACE.
+        None => daemon
+            .args
+            .first()
+            .map(PathBuf::from)
+            .filter(|it| it.is_absolute())
+            .filter(is_containerd),
+    }
+}
+
+/// `files` are `config` and its imports. One command looks for the runtime several times, so the
+/// answer is kept for as long as they and the program stay the same.
+pub fn ask(program: &Path, config: &Path, files: &[(PathBuf, Table)]) -> Option<Answer> {
+    static LAST: Mutex<Option<(String, Answer)>> = Mutex::new(None);
+    let question = format!("{program:?} {config:?} {files:?}");
+    let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((_, answer)) = last.as_ref().filter(|(asked, _)| *asked == question) {
+        return Some(answer.clone());
+    }
+    let release = release_in(&String::from_utf8_lossy(&run(program, &["--version"])?.stdout))?;
+    // 2.0 migrates an older file when it starts, but not when it prints its configuration.
+    let dump = (release != (2, 0)).then(|| dump(program, config)).flatten();
+    let answer = Answer { release, config: dump.unwrap_or(Config::Untold) };
+    if !matches!(answer.config, Config::Untold) {
+        *last = Some((question, answer.clone()));
+    }
+    Some(answer)
+}
+
+fn dump(program: &Path, config: &Path) -> Option<Config> {
+    let output = run(program, &["--config", config.to_str()?, "config", "dump"])?;
+    if output.status.success() {
+        return String::from_utf8_lossy(&output.stdout).parse().ok().map(Config::Merged);
+    }
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let reason = stderr.lines().rev().find_map(|line| line.strip_prefix("containerd: "))?;
+    Some(Config::Refused(text::excerpt(reason, 300)))
+}
+
+fn run(path: &Path, args: &[&str]) -> Option<Output> {
+    Program { path, args, env: &[], stdin: b"", timeout: TIMEOUT }.run().ok()
+}
+
+/// Reads a line such as `containerd github.com/containerd/containerd/v2 v2.1.4 75cb2b7`.
+fn release_in(banner: &str) -> Option<Release> {
+    let version = banner.strip_prefix("containerd ")?.split_whitespace().nth(1)?;
+    let mut numbers = version.trim_start_matches('v').split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}

@@ -1,0 +1,135 @@
+//! What is known about one container runtime.
+
+use std::path::{Path, PathBuf};
+
+use super::{DEFAULT_BIN_DIR, GENERATED_CONFIG, ask, input, same_file};
+use crate::text;
+
+#[derive(Clone, Debug)]
+pub struct Runtime {
+    /// For messages: "k3s's containerd", "CRI-O".
+    pub name: String,
+    pub kind: Kind,
+    /// The major and minor version, if the runtime was asked.
+    pub release: Option<ask::Release>,
+    pub config: Option<PathBuf>,
+    /// In the order in which they are searched.
+    pub bin_dirs: Vec<PathBuf>,
+    pub conf_dir: PathBuf,
+    /// How many configurations each pod is attached to.
+    pub max_networks: usize,
+    /// More directories of configurations, each with its own `max_networks`. containerd can have
+    /// one for each runtime handler.
+    pub other_conf_dirs: Vec<(PathBuf, usize)>,
+    /// What containerd fills `conf_dir` from if that is empty when the node gets its pod CIDR.
+    pub conf_template: Option<PathBuf>,
+    /// The network that pods get, where it is chosen by name.
+    pub default_network: Option<String>,
+    /// The runtime raises `lo` without the loopback plugin.
+    pub internal_loopback: bool,
+    pub systemd_cgroup: bool,
+    /// Configuration files that could not be read, each with the reason.
+    pub unreadable: Vec<(PathBuf, String)>,
+    /// A sentence that says what was guessed, and why, if the directories are not known for sure.
+    pub assumption: Option<String>,
+    /// The data dir of the k3s that it belongs to.
+    pub k3s: Option<PathBuf>,
+    pub(super) setting: Setting,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Containerd1,
+    Containerd2,
+    CriO,
+    /// None was found. Nomad, podman, nerdctl and cnitool pick a configuration by its name.
+    Unknown,
+}
+
+/// The place that decides a runtime's bin dirs.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Setting {
+    pub file: PathBuf,
+    pub table: String,
+    pub key: &'static str,
+}
+
+impl Runtime {
+    /// A runtime with containerd's defaults.
+    pub fn new(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            kind: Kind::Containerd2,
+            release: None,
+            config: None,
+            bin_dirs: vec![DEFAULT_BIN_DIR.into()],
+            conf_dir: "/etc/cni/net.d".into(),
+            max_networks: 1,
+            other_conf_dirs: Vec::new(),
+            conf_template: None,
+            default_network: None,
+            internal_loopback: false,
+            systemd_cgroup: false,
+            unreadable: Vec::new(),
+            assumption: None,
+            k3s: None,
+            setting: Setting::default(),
+        }
+    }
+
+    pub fn uses(&self, stable_dir: &Path) -> bool {
+        self.bin_dirs.iter().any(|dir| same_file(dir, stable_dir))
+    }
+
+    /// A bin dir that every k3s upgrade replaces: `data/<hash>/bin` or `data/current/bin`.
+    pub fn versioned_dir(&self) -> Option<&Path> {
+        let is_release = |name: &str| {
+            matches!(name, "current" | "previous")
+                || name.len() >= 7 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+        };
+        self.bin_dirs.iter().map(PathBuf::as_path).find(|dir| {
+            let names: Vec<_> = dir.iter().filter_map(|name| name.to_str()).collect();
+            matches!(names[..], [.., "data", release, "bin"] if is_release(release))
+        })
+    }
+
+    /// What to do when the runtime does not use `stable_dir`.
+    pub fn remedy(&self, stable_dir: &Path) -> String {
+        let Setting { file, table, key } = &self.setting;
+        let dir = toml::Value::from(stable_dir.to_string_lossy().as_ref());
+        let value = if key.ends_with("dirs") { format!("[{dir}]") } else { dir.to_string() };
+        let place = if file.ends_with(GENERATED_CONFIG) {
+            let template = match self.kind {
+                Kind::Containerd2 => "config-v3.toml.tmpl",
+                _ => "config.toml.tmpl",
+            };
+            let template = file.with_file_name(template);
+            format!("{} (start from a copy of config.toml beside it)", template.display())
+        } else {
+            file.display().to_string()
+        };
+        let edit =
+            format!("set `{key} = {value}` under [{table}] in {place} and restart {}", self.name);
+        match (self.versioned_dir(), self.bin_dirs.first()) {
+            (Some(_), _) if self.k3s.is_some() => format!(
+                "restart k3s, which picks the directory that has host-local; if it stays, {edit}"
+            ),
+            (None, Some(used)) => {
+                format!("run cni-shim with `--dir {}`, or {edit}", used.display())
+            }
+            _ => edit,
+        }
+    }
+
+    pub(super) fn assume_bin_dirs(&mut self, reason: &str) {
+        let (name, dirs) = (&self.name, text::list(self.bin_dirs.iter().map(|dir| dir.display())));
+        self.assumption =
+            Some(format!("{name} {reason}, so it is assumed to run plugins from {dirs}"));
+    }
+
+    pub(super) fn read_toml(&mut self, file: &Path) -> Option<toml::Table> {
+        input::toml(file)
+            .map_err(|error| self.unreadable.push((file.into(), error.to_string())))
+            .ok()
+    }
+}
