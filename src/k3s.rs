@@ -4,23 +4,24 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use cni_shim_entry::layout::K3S_CURRENT;
+pub use cni_shim_entry::layout::K3S_MULTICALL as MULTICALL;
+use cni_shim_entry::layout::{COMMAND, K3S_CURRENT, K3S_IMAGE_MULTICALL};
+use cni_shim_entry::{hosted, k3s::image_release};
 
 use crate::names::PluginName;
 
 /// The name of k3s's bundles.
 pub const BUNDLE: &str = "k3s";
-/// k3s's multicall binary, and the link to it that k3s keeps in the stable directory.
-pub const MULTICALL: &str = "cni";
 
 #[derive(Clone, Debug)]
 pub struct K3s {
     data: PathBuf,
+    stable_dir: PathBuf,
 }
 
 /// An unpacked release.
 pub struct Release {
-    /// What `current` says, as the entries read it.
+    /// What `current` says, as the entries read it. In k3s's image, what they read instead.
     pub target: String,
     pub bin: PathBuf,
 }
@@ -28,7 +29,7 @@ pub struct Release {
 impl K3s {
     /// In the middle of an upgrade `current` is absent or dangling, and the lock is what remains.
     pub fn beside(stable_dir: &Path) -> Option<Self> {
-        let k3s = Self { data: stable_dir.parent()?.into() };
+        let k3s = Self { data: stable_dir.parent()?.into(), stable_dir: stable_dir.into() };
         let is_upgrading = stable_dir.ends_with("data/cni") && k3s.lock_path().exists();
         (is_upgrading || k3s.release().is_some()).then_some(k3s)
     }
@@ -38,9 +39,14 @@ impl K3s {
         self.data.join(".lock")
     }
 
-    /// The release that `current` names, if it is all there.
+    /// The release that `current` names, if it is all there, or else the one in k3s's image.
     pub fn release(&self) -> Option<Release> {
         let current = self.data.join(K3S_CURRENT);
+        if current.symlink_metadata().is_err() {
+            let release = image_release(&mut hosted::site_of(&self.stable_dir.join(COMMAND))?)?;
+            let target = String::from_utf8_lossy(release.as_bytes()).into_owned();
+            return Some(Release { target, bin: bin_behind(Path::new(K3S_IMAGE_MULTICALL))? });
+        }
         let target = fs::read_link(&current).unwrap_or_default().to_string_lossy().into_owned();
         let bin = current.join("bin").canonicalize().ok()?;
         bin.join(MULTICALL).is_file().then_some(Release { target, bin })
@@ -77,8 +83,12 @@ pub fn is_add_on(path: &Path) -> bool {
     fs::read_link(path).map_or(true, is_known)
 }
 
-/// The version of the release whose `bin` this is: the start of its directory's name.
+/// The version of the release whose `bin` this is: the start of its directory's name. The `/bin`
+/// of k3s's image has none.
 pub fn short_hash(bin: &Path) -> Option<String> {
+    if crate::node::same_file(&bin.join(MULTICALL), Path::new(K3S_IMAGE_MULTICALL)) {
+        return None;
+    }
     let name = bin.parent()?.file_name()?.to_str()?;
     let is_hash = name.bytes().all(|byte| byte.is_ascii_hexdigit());
     Some(name.chars().take(if is_hash { 7 } else { 32 }).collect())

@@ -9,6 +9,10 @@ pub const COMMAND: &str = "cni-shim";
 pub const STORE: &str = ".cni-shim";
 /// The link that k3s moves on an upgrade, beside the stable directory.
 pub const K3S_CURRENT: &str = "current";
+/// k3s's multicall binary, and the link to it that k3s keeps in the stable directory.
+pub const K3S_MULTICALL: &str = "cni";
+/// Where that link leads in k3s's container image.
+pub const K3S_IMAGE_MULTICALL: &str = "/bin/cni";
 
 // In the store.
 pub const STATE: &str = "state";

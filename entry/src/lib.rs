@@ -15,6 +15,7 @@ pub mod call;
 pub mod head;
 #[cfg(not(entry_program))]
 pub mod hosted;
+pub mod k3s;
 pub mod layout;
 pub mod line;
 #[cfg(entry_program)]

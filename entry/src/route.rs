@@ -7,13 +7,14 @@ use core::ffi::CStr;
 
 use crate::call::{Call, Verb};
 use crate::head::Head;
-use crate::layout::{BUILDS, GENERATIONS, K3S_CURRENT, TABLE};
+use crate::k3s;
+use crate::layout::{BUILDS, GENERATIONS, TABLE};
 use crate::record::{self, Record, Records};
 use crate::site::Site;
 use crate::sys::{self, Access, Errno, File, Lock, Process};
 use crate::table::{self, Row};
 use crate::tally::Tally;
-use crate::text::{Fingerprint, decimal, fingerprint};
+use crate::text::decimal;
 
 /// How often a lookup starts again because its generation was pruned under it.
 const PRUNE_TRIES: u32 = 8;
@@ -61,7 +62,7 @@ impl Pick {
         let name = site.name();
         let parts = [BUILDS.as_bytes(), &self.row.digest, name.as_bytes()];
         let path = site.in_store(&parts).map_err(Fault::CannotRun)?;
-        match sys::size_of(path).map_err(Fault::CannotRun)? {
+        match sys::stat(path).map_err(Fault::CannotRun)?.size {
             size if size == self.row.size => Ok(path),
             size => Err(Fault::WrongSize(size)),
         }
@@ -160,7 +161,7 @@ impl Lookup {
         // A DEL never waits for a sync, and nor does a call that would not use what it brings.
         let may_follow = self.held.is_none() && !matches!(call.verb(), Verb::Del | Verb::None);
         Errands {
-            follow: may_follow && head.followed.is_some_and(|seen| k3s_moved(site, &seen)),
+            follow: may_follow && head.followed.is_some_and(|seen| k3s::has_moved(site, &seen)),
             sweep: self.tally.as_ref().is_some_and(|tally| tally.wants_sweep(self.now)),
             trace: call.verb() != Verb::None && head.is_tracing(self.now),
         }
@@ -240,19 +241,4 @@ fn open_active(site: &mut Site) -> (Option<Head>, Result<Table, Fault>) {
         }
         tries += 1;
     }
-}
-
-fn k3s_moved(site: &mut Site, seen: &Fingerprint) -> bool {
-    let mut target = [0; FOLLOWED_MAX];
-    site.at_top(&[b"..", K3S_CURRENT.as_bytes()])
-        .and_then(|link| sys::read_link(link, &mut target))
-        .is_ok_and(|target| followed(target) != *seen)
-}
-
-/// How much of the target of k3s's link is compared.
-const FOLLOWED_MAX: usize = 1024;
-
-/// What the state keeps of the target of k3s's `current` link.
-pub fn followed(target: &[u8]) -> Fingerprint {
-    fingerprint(0, target.get(..FOLLOWED_MAX).unwrap_or(target))
 }

@@ -43,6 +43,7 @@ ids! {
     RuntimeOtherDir = "runtime-other-dir",
     RuntimeVersionedDir = "runtime-versioned-dir",
     EntryHidden = "entry-hidden",
+    AddOnStranded = "add-on-stranded",
     ConfigNone = "config-none",
     ConfigInvalid = "config-invalid",
     ConfigLeftover = "config-leftover",

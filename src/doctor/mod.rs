@@ -46,6 +46,7 @@ const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
     entries::permissions,
     runtime::check,
     runtime::hidden_entries,
+    runtime::stranded_add_ons,
     runtime::cni_versions,
     configs::check,
     configs::plugin_files,

@@ -7,6 +7,7 @@ use super::finding::some_of;
 use super::{Finding, Id, Node};
 use crate::netconf::{self, Need};
 use crate::node::Runtime;
+use crate::{catalog, k3s};
 
 pub fn check(node: &Node) -> Vec<Finding> {
     let Some(runtime) = &node.runtime else { return Vec::new() };
@@ -104,4 +105,30 @@ pub fn hidden_entries(node: &Node) -> Vec<Finding> {
         Some(Finding::new(Id::EntryHidden, file, cause, format!("remove this file, or {setting}")))
     });
     hidden.collect()
+}
+
+/// Finds plugins that an installer put in one of k3s's releases, and that the stable directory lacks.
+pub fn stranded_add_ons(node: &Node) -> Vec<Finding> {
+    let (Some(k3s), Ok(contents)) = (node.store.k3s(), &node.contents) else { return Vec::new() };
+    let is_wanted = |name: &str| {
+        let removal = format!("remove {name}");
+        (catalog::get(name).is_some() || node.needs().any(|(_, need)| need.plugin == name))
+            && !contents.state.log.iter().any(|event| event.command == removal)
+    };
+    let (mut findings, mut seen) = (Vec::new(), BTreeSet::new());
+    for bin in k3s.release_bins().iter().filter(|_| contents.state.is_managed()) {
+        for name in k3s::add_ons(bin) {
+            let is_served = contents.table.contains_key(&name) || node.dir().join(&name).exists();
+            if is_served || !is_wanted(name.as_str()) || !seen.insert(name.clone()) {
+                continue;
+            }
+            let dir = node.dir().display();
+            let cause = format!("{name} is in the directory of one k3s release, and not in {dir}");
+            let remedy = format!(
+                "run `cni-shim install`, which rescues it, and point its installer at {dir}"
+            );
+            findings.push(Finding::new(Id::AddOnStranded, &bin.join(&name), cause, remedy));
+        }
+    }
+    findings
 }

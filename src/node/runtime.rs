@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{DEFAULT_BIN_DIR, GENERATED_CONFIG, ask, input, same_file};
-use crate::text;
+use crate::{catalog, text};
 
 #[derive(Clone, Debug)]
 pub struct Runtime {
@@ -93,8 +93,52 @@ impl Runtime {
         })
     }
 
+    /// The reasons to think that pods will not run the entries in `stable_dir`, for an `install`.
+    pub fn doubts(&self, stable_dir: &Path) -> Vec<String> {
+        let (name, stable) = (&self.name, stable_dir.display());
+        let mut doubts = Vec::from_iter(self.unreadable.iter().map(|(file, why)| {
+            format!("{} cannot be read, so {name} may not use {stable}: {why}", file.display())
+        }));
+        if !self.uses(stable_dir) {
+            let used = text::list(self.bin_dirs.iter().map(|dir| dir.display()));
+            let remedy = self.remedy(stable_dir);
+            doubts.push(format!("{name} runs plugins from {used}, not {stable}; {remedy}"));
+            return doubts;
+        }
+        for dir in self.bin_dirs.iter().take_while(|dir| !same_file(dir, stable_dir)) {
+            let files = input::matching(dir, "*");
+            let names = files.iter().filter_map(|file| file.file_name()?.to_str());
+            let hides = |it: &&str| {
+                catalog::get(it).is_some() && !same_file(&dir.join(it), &stable_dir.join(it))
+            };
+            let hidden = Vec::from_iter(names.filter(hides));
+            if !hidden.is_empty() {
+                doubts.push(format!(
+                    "{name} searches {} first, so pods never reach {stable} for {}; {}",
+                    dir.display(),
+                    text::list(hidden),
+                    self.edit_to_use(stable_dir)
+                ));
+            }
+        }
+        doubts
+    }
+
     /// What to do when the runtime does not use `stable_dir`.
     pub fn remedy(&self, stable_dir: &Path) -> String {
+        let edit = self.edit_to_use(stable_dir);
+        match (self.versioned_dir(), self.bin_dirs.first()) {
+            (Some(_), _) if self.k3s.is_some() => format!(
+                "restart k3s, which picks the directory that has host-local; if it stays, {edit}"
+            ),
+            (None, Some(used)) => {
+                format!("run cni-shim with `--dir {}`, or {edit}", used.display())
+            }
+            _ => edit,
+        }
+    }
+
+    fn edit_to_use(&self, stable_dir: &Path) -> String {
         let Setting { file, table, key } = &self.setting;
         let dir = toml::Value::from(stable_dir.to_string_lossy().as_ref());
         let value = if key.ends_with("dirs") { format!("[{dir}]") } else { dir.to_string() };
@@ -108,17 +152,7 @@ impl Runtime {
         } else {
             file.display().to_string()
         };
-        let edit =
-            format!("set `{key} = {value}` under [{table}] in {place} and restart {}", self.name);
-        match (self.versioned_dir(), self.bin_dirs.first()) {
-            (Some(_), _) if self.k3s.is_some() => format!(
-                "restart k3s, which picks the directory that has host-local; if it stays, {edit}"
-            ),
-            (None, Some(used)) => {
-                format!("run cni-shim with `--dir {}`, or {edit}", used.display())
-            }
-            _ => edit,
-        }
+        format!("set `{key} = {value}` under [{table}] in {place} and restart {}", self.name)
     }
 
     pub(super) fn assume_bin_dirs(&mut self, reason: &str) {

@@ -9,8 +9,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use cni_shim_entry::head::{self, Head};
+use cni_shim_entry::k3s::followed;
 use cni_shim_entry::layout::STATE;
-use cni_shim_entry::route::{self, Fault};
+use cni_shim_entry::route::Fault;
 use serde::{Deserialize, Serialize};
 
 use super::disk::{self, At};
@@ -84,7 +85,7 @@ impl State {
         let seen = self.k3s_seen.as_ref().filter(|_| self.follows_k3s());
         Head {
             generation: self.active.map_or(0, |active| active.0),
-            followed: seen.map(|target| route::followed(target.as_bytes())),
+            followed: seen.map(|target| followed(target.as_bytes())),
             trace_from: self.trace_from.map_or(0, |from| from.0),
             trace_until: self.trace_until.map_or(0, |until| until.0),
         }

@@ -48,6 +48,8 @@ pub enum Lock {
 
 pub struct Stat {
     pub size: u64,
+    /// The Unix time of the last write.
+    pub modified: u64,
     /// Whether the file still has a name.
     pub is_linked: bool,
 }

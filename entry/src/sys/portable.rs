@@ -50,8 +50,7 @@ impl File {
     }
 
     pub fn stat(&self) -> Result<Stat, Errno> {
-        let metadata = self.0.metadata()?;
-        Ok(Stat { size: metadata.len(), is_linked: metadata.nlink() > 0 })
+        Ok(decode(&self.0.metadata()?))
     }
 
     pub fn try_lock(&self, lock: Lock) -> Result<(), Errno> {
@@ -66,8 +65,13 @@ impl File {
     }
 }
 
-pub fn size_of(path: &CStr) -> Result<u64, Errno> {
-    Ok(fs::metadata(as_path(path))?.len())
+pub fn stat(path: &CStr) -> Result<Stat, Errno> {
+    Ok(decode(&fs::metadata(as_path(path))?))
+}
+
+fn decode(metadata: &fs::Metadata) -> Stat {
+    let modified = metadata.mtime().cast_unsigned();
+    Stat { size: metadata.len(), modified, is_linked: metadata.nlink() > 0 }
 }
 
 /// As much of a link's target as fits in `buffer`.

@@ -53,12 +53,9 @@ impl Syscall {
 struct RawStat([u64; 18]);
 
 impl RawStat {
-    fn size(&self) -> u64 {
-        self.0[6]
-    }
-
-    fn links(&self) -> u64 {
-        if cfg!(target_arch = "x86_64") { self.0[2] } else { self.0[2] >> 32 }
+    fn decode(&self) -> Stat {
+        let links = if cfg!(target_arch = "x86_64") { self.0[2] } else { self.0[2] >> 32 };
+        Stat { size: self.0[6], modified: self.0[11], is_linked: links > 0 }
     }
 }
 
@@ -98,7 +95,7 @@ impl File {
         let mut stat = RawStat::default();
         // SAFETY: the buffer is as large as the larger `struct stat`.
         unsafe { FSTAT.make([self.0, stat.0.as_mut_ptr() as usize, 0, 0]) }?;
-        Ok(Stat { size: stat.size(), is_linked: stat.links() > 0 })
+        Ok(stat.decode())
     }
 
     pub fn try_lock(&self, lock: Lock) -> Result<(), Errno> {
@@ -118,12 +115,12 @@ impl Drop for File {
     }
 }
 
-pub fn size_of(path: &CStr) -> Result<u64, Errno> {
+pub fn stat(path: &CStr) -> Result<Stat, Errno> {
     let mut stat = RawStat::default();
     let args = [AT_FDCWD, path.as_ptr() as usize, stat.0.as_mut_ptr() as usize, 0];
     // SAFETY: the path is a C string, and the buffer is as large as the larger `struct stat`.
     unsafe { NEWFSTATAT.make(args) }?;
-    Ok(stat.size())
+    Ok(stat.decode())
 }
 
 /// As much of a link's target as fits in `buffer`.

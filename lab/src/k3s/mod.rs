@@ -10,7 +10,7 @@ use std::{io, thread};
 use sha2::{Digest, Sha256};
 
 use crate::containerd::Layout;
-use crate::{Component, StableDir, files};
+use crate::{Component, StableDir, files, node, sh};
 
 pub const DEFAULT_DATA_DIR: &str = "/var/lib/rancher/k3s";
 pub const BUNDLED: [&str; 7] =
@@ -77,13 +77,35 @@ pub struct K3s {
 impl K3s {
     /// A node on which k3s has started once.
     pub fn install(data_dir: impl Into<PathBuf>, release: &Release) -> Self {
-        let k3s = Self {
-            data_dir: data_dir.into(),
-            relink_gap: Duration::ZERO,
-            order: Order::LinksFirst,
-        };
+        let k3s = Self::at(data_dir.into());
         k3s.upgrade(release).unwrap();
         k3s
+    }
+
+    /// A node in k3s's container image, as k3d runs it. The release is in `/bin`, and `data/cni`
+    /// is on a volume.
+    pub fn in_image(release: &Release) -> Self {
+        node::assert_inside();
+        sh("mkdir /run/node/bin /run/node/bin-work
+            mount -t overlay -o lowerdir=/bin,upperdir=/run/node/bin,workdir=/run/node/bin-work node /bin");
+        let k3s = Self::at(DEFAULT_DATA_DIR.into());
+        k3s.replace_image(release);
+        k3s.relink(release, Path::new("/bin/cni")).unwrap();
+        k3s
+    }
+
+    /// Starts the container again from another image. Nothing on the volume changes.
+    pub fn replace_image(&self, release: &Release) {
+        let unpacked = Path::new("/run/node/images").join(release.hash());
+        if !unpacked.exists() {
+            self.unpack(release, &unpacked).unwrap();
+        }
+        let names = Vec::from_iter(release.plugins.keys().map(String::as_str)).join(" ");
+        sh(format!("cd {unpacked:?}; cp -a --remove-destination cni k3s {names} /bin/"));
+    }
+
+    fn at(data_dir: PathBuf) -> Self {
+        Self { data_dir, relink_gap: Duration::ZERO, order: Order::LinksFirst }
     }
 
     /// `<data-dir>/data`.

@@ -134,6 +134,15 @@ pub fn faults() -> Vec<Fault> {
             ),
         )
         .says("tuning"),
+        warning(
+            "add-on-stranded",
+            "current",
+            r#"plugin /opt/cni/1234abc/bin/cni; ln -s cni /opt/cni/1234abc/bin/bridge
+               ln -s 1234abc /opt/cni/current; $BIN/cni-shim install
+               plugin /opt/cni/current/bin/tuning"#,
+        )
+        .says("/opt/cni/current/bin/tuning")
+        .cured_by("install"),
         warning("entry-hidden", "multus", format!("{MULTUS}; plugin /opt/old/host-local"))
             .says("binDir"),
         error("plugin-missing", "loopback", "$BIN/cni-shim remove loopback --force")

@@ -4,13 +4,17 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use cni_shim_lab::Component::{self, Containerd2, Containerd16, Plugins09, Plugins19, Shim};
+use cni_shim_lab::Component::{
+    self, Containerd2, Containerd16, Plugins09, Plugins11, Plugins19, Shim,
+};
 use cni_shim_lab::containerd::Layout;
 use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
-use cni_shim_lab::{Containerd, K3s, Output, PodSpec, Run, StableDir, Test, files, network, sh};
+use cni_shim_lab::{
+    Containerd, K3s, Output, PodSpec, Run, StableDir, Test, files, network, sh, wait_for,
+};
 use serde_json::{Value, json};
 
-use crate::support::{copy_plugins, k3s_network, on_node};
+use crate::support::{assert_reachable, copy_plugins, is_newest, k3s_network, on_node};
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
@@ -18,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(an_empty_bin_dir_is_an_error).needs([Containerd2]),
         Test::new(containerd_1_6_cannot_use_cni_version_1_1).needs([Containerd16]),
         Test::new(k3s_runs_from_the_default_data_dir_with_its_agent_elsewhere).needs([Containerd2]),
+        Test::new(an_upgrade_of_k3ss_image_is_followed).needs([Containerd2]),
         Test::new(a_tab_in_k3ss_config_is_named),
         Test::case(with_no_runtime_every_configuration_counts, "/etc/cni/net.d"),
         Test::case(with_no_runtime_every_configuration_counts, "/opt/cni/config"),
@@ -80,6 +85,9 @@ fn debians_containerd_searches_usr_lib_cni_first() {
     copy_plugins(Plugins19, &StableDir::new("/usr/lib/cni"));
     let containerd = start(Containerd2, "");
     let dir = managed();
+    assert!(
+        dir.run(["install"]).says("searches /usr/lib/cni first, so pods never reach /opt/cni/bin")
+    );
 
     containerd.run(&PodSpec::new("pod"));
     assert!(files::names(dir.path().join(".cni-shim/attachments")).is_empty(), "an entry was run");
@@ -132,6 +140,40 @@ fn k3s_runs_from_the_default_data_dir_with_its_agent_elsewhere() {
     k3s.stable_dir().try_run(["remove", "portmap"]).fails_with("10-flannel.conflist");
 }
 
+fn an_upgrade_of_k3ss_image_is_followed() {
+    let (old, new) = (Release::new("old", Plugins11), Release::new("newer", Plugins19));
+    let k3s = K3s::in_image(&old);
+    let dir = k3s.stable_dir();
+    let containerd = Containerd::start_in(Containerd2, k3s.layout(), &k3s_network());
+    with_no_dir(&["install"]).ok();
+    let before = containerd.run(&PodSpec::new("before"));
+    assert_eq!(findings(&dir.json(["doctor"])), [""; 0]);
+
+    k3s.replace_image(&new);
+    wait_for("a call to follow the upgrade", || is_newest(&dir, "bridge"));
+    let after = containerd.run(&PodSpec::new("after"));
+    for (pod, release) in [(before, "old"), (after, "newer")] {
+        assert_reachable(&pod);
+        containerd.delete(&pod);
+        assert_eq!(Vec::from_iter(k3s.served("DEL", &pod.id).into_keys()), [release]);
+    }
+
+    // A rollback holds when the container is made again from the same image.
+    dir.run(["rollback"]);
+    k3s.replace_image(&new);
+    dir.run(["sync"]);
+    assert!(!is_newest(&dir, "bridge"));
+
+    k3s.replace_image(&Release::new("the newest", Plugins19));
+    dir.run(["sync"]);
+    dir.run(["uninstall"]);
+    assert!(
+        dir.path().join("bridge").is_symlink()
+            && files::same_content(dir.path().join("bridge"), "/bin/cni")
+    );
+    k3s.assert_only_plugins_ran();
+}
+
 fn a_tab_in_k3ss_config_is_named() {
     K3s::install("/opt/k3s", &Release::new("first", Plugins19));
     files::write("/etc/rancher/k3s/config.yaml", "data-dir: /opt/k3s\ntls-san:\n\t- a.example\n");
@@ -142,6 +184,7 @@ fn a_tab_in_k3ss_config_is_named() {
     };
     assert!(report["findings"].as_array().unwrap().iter().any(is_named), "{report}");
     assert_ne!(report["dir"], "/opt/cni/bin");
+    assert!(with_no_dir(&["install", "--dry-run"]).says("config.yaml cannot be read"));
 }
 
 fn with_no_runtime_every_configuration_counts(conf_dir: &str) {
@@ -180,6 +223,7 @@ fn a_file_with_no_version_is_read_as_this_release_reads_it(release: Component) {
     let report = with_no_dir(&["doctor", "--json"]).json();
     assert_eq!(report["dir"], "/opt/other");
     assert!(report["assumption"].as_str().unwrap().contains("is not running"), "{report}");
+    assert!(with_no_dir(&["install", "--dry-run"]).says("assumed to run plugins from /opt/other"));
 }
 
 fn a_template_is_checked_before_it_is_rendered(release: Component) {

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use crate::change::snapshot::Snapshot;
 use crate::change::{Options, Request};
+use crate::netconf;
 use crate::node::{self, Runtime};
 use crate::store::State;
-use crate::{netconf, text};
 
 /// The directory of network configurations: the one given, remembered, or used by the runtime.
 pub fn conf_dir(
@@ -22,11 +22,9 @@ pub fn read(options: &Options, request: &Request, snapshot: &mut Snapshot) {
     let Snapshot { dir: stable, store, configurations, warnings, .. } = snapshot;
     let runtimes = node::runtimes(Some(stable));
     let runtime = runtimes.iter().find(|runtime| runtime.uses(stable));
-    if let (None, Some(other), true) = (runtime, runtimes.first(), request.upgrades_self()) {
-        let (name, remedy) = (&other.name, other.remedy(stable));
-        let used = text::list(other.bin_dirs.iter().map(|dir| dir.display()));
-        warnings
-            .push(format!("{name} runs plugins from {used}, not {}; {remedy}", stable.display()));
+    if let Some(likeliest) = runtime.or(runtimes.first()).filter(|_| request.upgrades_self()) {
+        warnings.extend(likeliest.doubts(stable));
+        warnings.extend(likeliest.assumption.clone().filter(|_| !store.state.is_managed()));
     }
 
     configurations.given_dir = options.conf_dir.clone();
