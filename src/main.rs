@@ -9,6 +9,7 @@
 mod catalog;
 mod change;
 mod cli;
+mod declaration;
 mod doctor;
 mod executable;
 mod idle;

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::store::top::Kind;
-use crate::store::{self, Build, Depth, Row, State, Store};
+use crate::store::{self, Build, Declared, Depth, Row, State, Store, Table};
 use crate::{change, node, os, source, verify};
 
 #[derive(Debug, Serialize)]
@@ -20,6 +20,8 @@ pub struct Status {
     pub bundles: BTreeSet<BundleId>,
     pub conf_dir: Option<PathBuf>,
     pub k3s: Option<Following>,
+    /// Set once `apply` has pinned a name.
+    pub declaration: Option<Declaration>,
     pub plugins: Vec<Plugin>,
     /// Entries that the active table lacks, and that stay for the DEL of older attachments.
     pub retired: Vec<String>,
@@ -35,6 +37,14 @@ pub struct Following {
     /// k3s runs a release that no sync has brought yet.
     pub sync_due: bool,
     pub sync_failure: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Declaration {
+    /// The declared bundle of each name.
+    pub pinned: BTreeMap<PluginName, BundleId>,
+    /// The names that a command on this node has moved. `apply` leaves them until the file changes.
+    pub held: Vec<PluginName>,
 }
 
 #[derive(Debug, Serialize)]
@@ -129,6 +139,7 @@ impl Status {
             bundles: table.values().map(|row| row.bundle.clone()).collect(),
             conf_dir: change::conf_dir(conf_dir, &state, node::runtime_using(store.dir()).as_ref()),
             k3s: Following::read(store, &state),
+            declaration: state.declared.as_ref().map(|it| Declaration::read(it, &table)),
             plugins: table
                 .iter()
                 .map(|(name, row)| Plugin::read(store, name, row, top.look(name).kind))
@@ -151,6 +162,14 @@ impl Following {
             sync_due,
             sync_failure: store.sync_failure().filter(|_| sync_due),
         })
+    }
+}
+
+impl Declaration {
+    fn read(declared: &Declared, table: &Table) -> Self {
+        let pinned =
+            declared.pinned.iter().map(|(name, pin)| (name.clone(), pin.row.bundle.clone()));
+        Self { pinned: pinned.collect(), held: declared.held(table).into_iter().cloned().collect() }
     }
 }
 

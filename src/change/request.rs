@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Error, Result};
 
+use crate::declaration::Lines;
 use crate::names::{BundleId, Digest, Generation, PluginName};
 use crate::source::Source;
+use crate::source::checksum::Mismatch;
 
 pub enum Request {
     /// `install` with no source: take the directory over or, if that is done, sync.
@@ -23,6 +25,11 @@ pub enum Request {
         import: Import,
         activate: bool,
         follow: Option<bool>,
+    },
+    /// Keep the node on the items of a declaration. It syncs too.
+    Apply {
+        imports: Vec<Import>,
+        require_plugins: bool,
     },
     Use {
         bundle: BundleId,
@@ -50,19 +57,20 @@ impl Request {
     pub fn imports(&self) -> &[Import] {
         match self {
             Self::Install { import, .. } => std::slice::from_ref(import),
+            Self::Apply { imports, .. } => imports,
             _ => &[],
         }
     }
 
-    /// Whether it puts the running `cni-shim` in place of another release's. Only `install` does,
+    /// Whether it puts the running `cni-shim` in place of another release's. Only `install` and `apply` do,
     /// so that running an older copy of the program downgrades nothing.
     pub fn upgrades_self(&self) -> bool {
-        matches!(self, Self::TakeOver { .. } | Self::Install { .. })
+        matches!(self, Self::TakeOver { .. } | Self::Install { .. } | Self::Apply { .. })
     }
 
     /// Whether it checks and repairs the whole store, and not only what is about to serve.
     pub fn is_thorough(&self) -> bool {
-        matches!(self, Self::TakeOver { .. } | Self::Sync)
+        matches!(self, Self::TakeOver { .. } | Self::Apply { .. } | Self::Sync)
     }
 
     /// Whether it takes over a directory that is not yet managed.
@@ -83,6 +91,19 @@ pub struct Import {
     pub only: BTreeSet<PluginName>,
     pub all: bool,
     pub sha256: Option<Digest>,
+    /// Where it stands, if it is an item of a declaration.
+    pub lines: Option<Lines>,
+}
+
+impl Import {
+    /// Begins an error with the line of the declaration that caused it.
+    pub fn blame(&self, error: Error) -> Error {
+        match &self.lines {
+            Some(lines) if error.is::<Mismatch>() => error.context(lines.sha256.clone()),
+            Some(lines) => error.context(lines.source.clone()),
+            None => error,
+        }
+    }
 }
 
 /// What `remove` takes.

@@ -20,6 +20,8 @@ pub type Reading<T> = Result<T, String>;
 pub struct Snapshot {
     pub dir: PathBuf,
     pub now: Time,
+    /// Who asks for the change.
+    pub user: String,
     pub store: Stored,
     /// What stands at each name in the stable directory.
     pub occupants: BTreeMap<PluginName, Occupant>,
@@ -164,6 +166,8 @@ pub struct Offer {
     pub is_label_given: bool,
     /// Where a repair can look for the builds.
     pub source: String,
+    /// The SHA-256 of the source, if that is an archive.
+    pub archive: Option<Digest>,
     pub builds: Builds,
     pub extent: Extent,
     pub skipped: Vec<Skipped>,

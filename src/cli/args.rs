@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{attachments, change, doctor, idle, install, manual, test, trace, which};
+use super::{apply, attachments, change, doctor, idle, install, manual, test, trace, which};
 
 /// Verified, atomic and reversible upgrades of CNI plugins
 ///
@@ -36,7 +36,7 @@ pub struct Cli {
 
     /// Work on the node whose root is mounted here, as from a pod
     ///
-    /// Every other path is then one of that node. Without it: $CNI_SHIM_ROOT.
+    /// Every other path is then one of that node, except for the file of apply. Without it: $CNI_SHIM_ROOT.
     #[arg(long, global = true, value_name = "DIR", display_order = 102)]
     pub root: Option<PathBuf>,
 
@@ -64,6 +64,13 @@ pub enum Command {
     /// The first change keeps the plugins that are already there as generation 1. On a directory
     /// that is already managed, install with no source only upgrades cni-shim and syncs.
     Install(install::Args),
+    /// Keep the node on the plugins that a file names
+    ///
+    /// The whole file is one change. Its plugins are pinned against installers, and a plugin that
+    /// leaves the file goes back to what it would have had. A rollback or use on the node holds
+    /// until the declaration changes. Like install, apply also upgrades cni-shim and syncs.
+    #[command(after_long_help = apply::EXAMPLE)]
+    Apply(apply::Args),
     /// Activate a bundle that is installed
     Use(change::Use),
     /// Return to the generation before, or to a given one
@@ -101,15 +108,18 @@ pub enum Command {
     /// Record each call, and show the calls of a pod
     #[command(subcommand)]
     Trace(trace::Command),
-    /// Stay up until told to stop, as a DaemonSet's pod must
+    /// Stay up as a DaemonSet's pod, and serve metrics if asked
     ///
-    /// With no option it does nothing else. No call of a plugin depends on it.
+    /// With no option it only waits for SIGTERM. No call of a plugin depends on it.
     Idle(idle::Args),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// Generate the command reference or the manual pages
     #[command(hide = true)]
     Manual(manual::Args),
+    /// Copy both programs into a directory, for the chart's pod
+    #[command(hide = true)]
+    CopyPrograms { to: PathBuf },
 }
 
 /// The flags of every command that changes something.
@@ -153,7 +163,7 @@ pub fn parse(args: Vec<OsString>) -> Cli {
     let matches = Cli::command().get_matches_from(args);
     let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     cli.is_change = matches.subcommand().is_some_and(|(name, flags)| {
-        ["install", "use", "rollback", "sync", "adopt", "remove"].contains(&name)
+        ["install", "apply", "use", "rollback", "sync", "adopt", "remove"].contains(&name)
             && !flags.get_flag("dry_run")
     });
     if cli.command.is_none() && !cli.version && !cli.short_version {
@@ -193,9 +203,9 @@ fn commands_first(grammar: &clap::Command, args: Vec<OsString>) -> Result<Vec<Os
 
 /// Whether an operand of this command would be taken for a file, and its mistake so go unseen.
 fn is_source(front: &[OsString]) -> bool {
-    front
-        .get(1)
-        .is_some_and(|command| ["install", "doctor", "test"].map(OsStr::new).contains(&&**command))
+    front.get(1).is_some_and(|command| {
+        ["install", "apply", "doctor", "test"].map(OsStr::new).contains(&&**command)
+    })
 }
 
 fn takes_value(command: &clap::Command, word: &str) -> bool {

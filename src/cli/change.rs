@@ -136,7 +136,10 @@ pub fn make(context: &Context, flags: Checked, request: &Request) -> Result<Chan
 }
 
 pub fn run(context: &Context, flags: Checked, request: &Request) -> Result<Exit> {
-    conclude(context, flags.changing, &make(context, flags, request)?.outcome())
+    let outcome = make(context, flags, request)?.outcome();
+    let exit = conclude(context, flags.changing, &outcome);
+    say_unfollowed("warning", &outcome);
+    exit
 }
 
 pub fn conclude(context: &Context, flags: Changing, outcome: &Outcome) -> Result<Exit> {

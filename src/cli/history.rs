@@ -7,8 +7,8 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{Context, Exit, Report};
-use crate::names::{BundleId, Generation, Time};
-use crate::store::{Event, Manifest};
+use crate::names::{BundleId, Digest, Generation, Time};
+use crate::store::{Event, LOG_MAX, Manifest};
 use crate::text;
 
 /// How many of the latest changes the text shows.
@@ -23,6 +23,8 @@ struct History {
     generations: Vec<Item>,
     /// The latest changes, rollbacks among them, oldest first.
     changes: Vec<Event>,
+    /// The log is full, so it drops its oldest change at each new one.
+    truncated: bool,
     warnings: Vec<String>,
 }
 
@@ -63,6 +65,7 @@ pub fn run(context: &Context) -> Result<Exit> {
         dir: store.dir().into(),
         generation: state.active,
         generations,
+        truncated: state.log.len() >= LOG_MAX,
         changes: state.log,
         warnings,
     })
@@ -78,9 +81,17 @@ impl Report for History {
             [label, number(item.parent), item.created.to_string(), text::list(&item.bundles)]
         };
         let change = |event: &Event| {
-            [event.time.to_string(), number(event.generation), event.command.clone()]
+            let digests = event.sources.values().map(Digest::short);
+            let digests = if event.sources.is_empty() { "-".into() } else { text::list(digests) };
+            let user = event.user.clone().unwrap_or("-".into());
+            [event.time.to_string(), number(event.generation), user, digests, event.command.clone()]
         };
         let latest = &self.changes[self.changes.len().saturating_sub(SHOWN)..];
+        let cut = (latest.len() < self.changes.len()).then(|| {
+            let count = self.changes.len();
+            let older = if self.truncated { ", and older ones are not kept" } else { "" };
+            format!("These are the last {SHOWN} changes; --json shows {count}{older}")
+        });
         [
             vec![format!("Stable directory: {}", self.dir.display())],
             text::columns(
@@ -88,7 +99,11 @@ impl Report for History {
                 self.generations.iter().map(generation),
             ),
             vec![String::new()],
-            text::columns(["TIME", "GENERATION", "CHANGE"], latest.iter().map(change)),
+            text::columns(
+                ["TIME", "GENERATION", "BY", "SOURCE SHA-256", "CHANGE"],
+                latest.iter().map(change),
+            ),
+            Vec::from_iter(cut),
         ]
         .concat()
     }

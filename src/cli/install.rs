@@ -63,21 +63,19 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
         None => args.native.then(|| Source::native(&context.own_path)).transpose()?,
     };
     let sha256 = args.sha256.as_ref().zip(source.as_ref());
-    let sha256 =
-        sha256.map(|(argument, source)| checksum::expected(argument, &source.path)).transpose()?;
+    let sha256 = sha256
+        .map(|(argument, source)| checksum::expected(argument, argument.as_ref(), &source.path))
+        .transpose()?;
     let only = args.only.into_iter().collect();
     let follow = (args.follow || args.no_follow).then_some(args.follow);
 
     let Args { label, all, require_plugins, no_activate, flags, .. } = args;
     let request = match source {
         Some(source) => {
-            let import = Import { source, label, only, all, sha256 };
+            let import = Import { source, label, only, all, sha256, lines: None };
             Request::Install { import, activate: !no_activate, follow }
         }
         None => Request::TakeOver { only, all, follow, require_plugins },
     };
-    let outcome = change::make(context, flags, &request)?.outcome();
-    let exit = change::conclude(context, flags.changing, &outcome);
-    change::say_unfollowed("warning", &outcome);
-    exit
+    change::run(context, flags, &request)
 }

@@ -1,5 +1,6 @@
 //! The command line. Each command's file parses, calls the rest of the crate, and prints.
 
+mod apply;
 mod args;
 mod attachments;
 mod change;
@@ -66,6 +67,10 @@ fn dispatch(cli: Cli, own_path: PathBuf) -> Result<Exit> {
         let places = idle::Places { root, dir: cli.dir, conf_dir: cli.conf_dir };
         return idle::run(args, places, own_path);
     }
+    let declared = match &cli.command {
+        Some(Command::Apply(args)) => apply::read(args, &own_path, root.is_some())?,
+        _ => Vec::new(),
+    };
     let home = own_path.parent().filter(|_| root.is_none()).map(PathBuf::from);
     let own_path = root.map(|root| pod::enter(&root, &own_path)).unwrap_or(Ok(own_path))?;
     let dir = resolve(&cli.dir.unwrap_or_else(|| default_dir(home)))?;
@@ -74,6 +79,7 @@ fn dispatch(cli: Cli, own_path: PathBuf) -> Result<Exit> {
     match cli.command {
         None => version::run(context),
         Some(Command::Install(args)) => install::run(context, args),
+        Some(Command::Apply(args)) => apply::run(context, args, declared),
         Some(Command::Use(args)) => change::use_bundle(context, args),
         Some(Command::Rollback(args)) => change::rollback(context, args),
         Some(Command::Sync(args)) => change::sync(context, args),
@@ -91,6 +97,9 @@ fn dispatch(cli: Cli, own_path: PathBuf) -> Result<Exit> {
         Some(Command::Trace(command)) => trace::run(context, command),
         Some(Command::Idle(_)) => unreachable!("idle does not enter the node's root"),
         Some(Command::Manual(args)) => manual::run(args),
+        Some(Command::CopyPrograms { to }) => {
+            pod::copy_programs(&context.own_path, &to).map(|()| Exit::Done)
+        }
         Some(Command::Completions { shell }) => {
             output::write(manual::completions(shell).as_bytes()).map(|()| Exit::Done)
         }

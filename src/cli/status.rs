@@ -3,7 +3,10 @@
 use anyhow::Result;
 
 use super::{Context, Exit, Report};
-use crate::status::{Attachments, Entry, Following, Foreign, Overwrite, Plugin, Status};
+use crate::names::PluginName;
+use crate::status::{
+    Attachments, Declaration, Entry, Following, Foreign, Overwrite, Plugin, Status,
+};
 use crate::text;
 
 pub fn run(context: &Context) -> Result<Exit> {
@@ -32,6 +35,7 @@ impl Report for Status {
         );
         if self.managed {
             self.k3s.iter().for_each(|k3s| fact("k3s", following(k3s)));
+            self.declaration.iter().for_each(|it| fact("Declaration", declaration(it)));
             fact("Attachments", attachments(&self.attachments));
         }
         self.tracing_until.iter().for_each(|until| fact("Tracing", format!("until {until}")));
@@ -48,7 +52,10 @@ impl Report for Status {
         }
         if !self.foreign.is_empty() {
             lines.push(String::new());
-            lines.extend(text::columns(["FOREIGN FILE", "NOTE"], self.foreign.iter().map(foreign)));
+            let pinned = self.declaration.iter().flat_map(|it| it.pinned.keys());
+            let pinned = Vec::from_iter(pinned.map(PluginName::as_str));
+            let row = |file: &Foreign| foreign(file, pinned.contains(&file.name.as_str()));
+            lines.extend(text::columns(["FOREIGN FILE", "NOTE"], self.foreign.iter().map(row)));
         }
         lines
     }
@@ -68,6 +75,18 @@ fn following(k3s: &Following) -> String {
         (false, true, _) => "upgraded and not followed; `cni-shim sync` follows".into(),
         (false, false, _) => "followed only by `cni-shim sync`".into(),
     }
+}
+
+fn declaration(Declaration { pinned, held }: &Declaration) -> String {
+    if held.is_empty() {
+        return format!("pins {}", text::list(pinned.keys()));
+    }
+    let declared = |name| match pinned.get(name) {
+        Some(bundle) => format!("{name} (declared: {bundle})"),
+        None => format!("{name} (no longer declared)"),
+    };
+    let names = text::list(held.iter().map(declared));
+    format!("held until it changes, since a command on this node changed {names}")
 }
 
 fn attachments(attachments: &Attachments) -> String {
@@ -117,8 +136,11 @@ fn plugin(plugin: &Plugin) -> [String; 6] {
     ]
 }
 
-fn foreign(file: &Foreign) -> [String; 2] {
+fn foreign(file: &Foreign, is_pinned: bool) -> [String; 2] {
     let note = match (&file.hides, file.unfinished) {
+        (Some(bundle), false) if is_pinned => {
+            format!("hides {bundle}; the next change or `cni-shim heal` puts the entry back")
+        }
         (Some(bundle), false) => format!("hides {bundle}; the next change adopts it, if it works"),
         (Some(bundle), true) => format!("hides {bundle}; still being written"),
         (None, true) => "temporary, or still being written".into(),

@@ -83,9 +83,15 @@ fn entry(node: &Node, name: &str, row: &Row, kind: Kind) -> Option<Finding> {
                 let cause = format!(
                     "another file was written over the entry, and hides {name} of {bundle}"
                 );
-                let remedy = format!(
-                    "keep it with `cni-shim adopt {name}`; `cni-shim rollback` then undoes it"
-                );
+                let state = node.contents.as_ref().map(|contents| &contents.state);
+                let remedy = match (state, name.parse()) {
+                    (Ok(state), Ok(name)) if state.is_pinned(&name) => {
+                        format!("{name} is declared, so `cni-shim sync` puts the entry back")
+                    }
+                    _ => format!(
+                        "keep it with `cni-shim adopt {name}`; `cni-shim rollback` then undoes it"
+                    ),
+                };
                 return Some(Finding::new(Id::EntryOverwritten, path, cause, remedy));
             }
             Err(error) => {

@@ -29,6 +29,8 @@ pub fn render(diagnosis: &Diagnosis, status: Option<&Status>) -> String {
     page.gauge("generation", "The active generation, or 0 before the first.");
     page.sample(&[], status.generation.map_or(0, |generation| generation.0));
     describe_plugins(&mut page, status);
+    page.gauge("held", "Whether a command on the node has moved it off its declaration.");
+    page.sample(&[], u8::from(status.declaration.as_ref().is_some_and(|it| !it.held.is_empty())));
     if status.attachments.live.is_some() {
         page.gauge("attachments", "Live attachments, by the generation that they hold.");
         let mut counts = status.attachments.by_generation.clone();

@@ -16,9 +16,9 @@ use super::checksum;
 use super::files::{Content, Member, NOT_EXECUTABLE, Standing, without_platform};
 use super::stage::Stage;
 use crate::names::Digest;
+use crate::store;
 use crate::store::disk::At;
 use crate::store::top::Stamp;
-use crate::{os, store};
 
 const SIZE_MAX: u64 = 4 << 30;
 const MEMBERS_MAX: usize = 4096;
@@ -52,8 +52,13 @@ enum Item {
     Link(PathBuf),
 }
 
-pub fn unpack(path: &Path, stage: &mut Stage, sha256: Option<&Digest>) -> Result<Vec<Member>> {
-    let mut file = os::open_regular(path).at("read", path)?;
+/// Unpacks `file`, which the user knows as `path`.
+pub fn unpack(
+    mut file: File,
+    path: &Path,
+    stage: &mut Stage,
+    sha256: Option<&Digest>,
+) -> Result<Vec<Member>> {
     let refusal = || format!("refused the archive {}", path.display());
     let metadata = file.metadata()?;
     check_size(metadata.len()).with_context(refusal)?;

@@ -1,5 +1,6 @@
 //! `--sha256`: a hash, or a checksum file as `sha256sum`, BSD's `sha256` or OpenSSL writes it.
 
+use std::fmt;
 use std::fs::File;
 use std::path::Path;
 
@@ -10,15 +11,15 @@ use crate::names::Digest;
 use crate::node::input;
 use crate::text;
 
-/// The hash that `argument` gives for the file `source`.
-pub fn expected(argument: &str, source: &Path) -> Result<Digest> {
+/// The hash that `argument` gives for the file `source`. If it names a checksum file, that is at `path`.
+pub fn expected(argument: &str, path: &Path, source: &Path) -> Result<Digest> {
     let literal = argument.trim();
     ensure!(!literal.is_empty(), "--sha256 is empty; whatever was to produce the hash failed");
     let digest = match parse_line(literal) {
-        Some((digest, _)) if !Path::new(argument).exists() => digest,
+        Some((digest, _)) if !path.exists() => digest,
         _ => {
             // It may be a pipe, as from `<(curl …)`.
-            let content = File::open(argument).and_then(input::read_stream).with_context(|| {
+            let content = File::open(path).and_then(input::read_stream).with_context(|| {
                 format!("--sha256 {argument:?} is neither 64 hex digits nor a checksum file")
             })?;
             in_file(&String::from_utf8_lossy(&content), source)
@@ -33,12 +34,19 @@ pub fn expected(argument: &str, source: &Path) -> Result<Digest> {
     Ok(digest)
 }
 
+/// The error for a source that does not have the expected hash.
+#[derive(Debug)]
+pub struct Mismatch(String);
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "checksum mismatch: {}; download it again", self.0)
+    }
+}
+
 pub fn compare(path: &Path, found: &Digest, expected: &Digest) -> Result<()> {
-    ensure!(
-        found == expected,
-        "checksum mismatch: {} has the SHA-256 {found}, not {expected}; download it again",
-        path.display()
-    );
+    let path = path.display();
+    ensure!(found == expected, Mismatch(format!("{path} has the SHA-256 {found}, not {expected}")));
     Ok(())
 }
 

@@ -11,6 +11,7 @@ use crate::store::disk;
 use crate::{catalog, k3s, node, os};
 
 /// Something in a source that could be a plugin.
+#[derive(Clone)]
 pub struct Member {
     /// The name that it would have.
     pub name: String,

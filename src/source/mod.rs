@@ -8,16 +8,19 @@ mod select;
 mod stage;
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use self::files::Content;
 pub use self::files::{BEING_WRITTEN, Member, obstacle};
 pub use self::select::{NAMES_MAX, Selection, Skipped, is_temporary};
 pub use self::stage::{PLUGIN_MAX, Stage};
 use crate::names::{BundleId, Digest, PluginName};
-use crate::store::Builds;
 use crate::store::disk::At;
+use crate::store::{self, Builds};
 use crate::{k3s, os, text};
 
 /// The plugins of the native bundle, and the file beside `cni-shim` that is all of them.
@@ -29,6 +32,14 @@ pub struct Source {
     /// Absolute, but with its last link unresolved: that is the name which the user chose.
     pub path: PathBuf,
     kind: Kind,
+    /// Set if `path` is of a root that this process has left.
+    elsewhere: Option<Elsewhere>,
+}
+
+/// The content of a source, by paths that lead out of this process's root.
+enum Elsewhere {
+    Archive(PathBuf),
+    Files(Vec<Member>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,7 +64,7 @@ impl Source {
         let real = path.canonicalize().with_context(missing)?;
         if real.is_dir() {
             let kind = if k3s::is_bin(&real) { Kind::K3sBin } else { Kind::Directory };
-            return Ok(Self { path: real, kind });
+            return Ok(Self { path: real, kind, elsewhere: None });
         }
         let file = os::open_regular(path).at("read", path)?;
         let path = std::path::absolute(path)?;
@@ -64,7 +75,7 @@ impl Source {
         } else {
             Kind::File
         };
-        Ok(Self { path, kind })
+        Ok(Self { path, kind, elsewhere: None })
     }
 
     /// The native bundle that came with the `cni-shim` at `own_path`.
@@ -75,12 +86,41 @@ impl Source {
             "{} is missing; it comes with cni-shim, so run the cni-shim that has it beside it",
             path.display()
         );
-        Ok(Self { path, kind: Kind::Native })
+        Ok(Self { path, kind: Kind::Native, elsewhere: None })
+    }
+
+    /// Makes the source readable after a change of root, where `own_root` leads back to this one.
+    ///
+    /// Its files are listed and its links are resolved now. Later, an absolute link would lead into
+    /// the other root.
+    pub fn reached_through(self, own_root: &Path, only: &BTreeSet<PluginName>) -> Result<Self> {
+        let reach = |path: &Path| -> Result<PathBuf> {
+            Ok(own_root.join(path.canonicalize().at("read", path)?.strip_prefix("/")?))
+        };
+        if self.kind == Kind::Archive {
+            return Ok(Self { elsewhere: Some(Elsewhere::Archive(reach(&self.path)?)), ..self });
+        }
+        let selection = Selection { only: only.clone(), ..Selection::default() };
+        let mut members =
+            self.files(&|name| selection.is_known(name) || selection.is_named(name))?;
+        for member in &mut members {
+            if let Content::File(path) = &mut member.content {
+                *path = reach(path)?;
+            }
+        }
+        Ok(Self { elsewhere: Some(Elsewhere::Files(members)), ..self })
+    }
+
+    /// The SHA-256 of the file, if the source is an archive.
+    pub fn archive_digest(&self) -> Result<Option<Digest>> {
+        let digest = || store::hash(self.archive()?, |_| {}).at("read", &self.path);
+        (self.kind == Kind::Archive).then(digest).transpose()
     }
 
     /// The path at which a repair can look for it, and "" if that ends with this process.
     pub fn lasting_path(&self) -> Cow<'_, str> {
-        if self.path.starts_with("/proc/self") { "".into() } else { self.path.to_string_lossy() }
+        let is_passing = self.elsewhere.is_some() || self.path.starts_with("/proc/self");
+        if is_passing { "".into() } else { self.path.to_string_lossy() }
     }
 
     /// Stages and verifies the selected plugins, having checked `sha256` before any of them runs.
@@ -141,11 +181,28 @@ impl Source {
             Kind::Directory | Kind::K3sBin if sha256.is_some() => {
                 bail!("--sha256 checks one file or archive, and {} is a directory", path.display())
             }
-            Kind::Directory => files::in_directory(path),
-            Kind::K3sBin => files::in_k3s_bin(path),
-            Kind::File => files::one_file(path, is_meant),
-            Kind::Native => Ok(NATIVE_PLUGINS.map(|name| Member::given(name, path)).into()),
-            Kind::Archive => archive::unpack(path, stage, sha256),
+            Kind::Archive => archive::unpack(self.archive()?, path, stage, sha256),
+            _ => self.files(is_meant),
+        }
+    }
+
+    fn archive(&self) -> Result<File> {
+        match &self.elsewhere {
+            Some(Elsewhere::Archive(path)) => os::open_regular(path),
+            _ => os::open_regular(&self.path),
+        }
+        .at("read", &self.path)
+    }
+
+    /// The members of a source that is no archive.
+    fn files(&self, is_meant: &dyn Fn(&str) -> bool) -> Result<Vec<Member>> {
+        let path = &self.path;
+        match (&self.elsewhere, self.kind) {
+            (Some(Elsewhere::Files(members)), _) => Ok(members.clone()),
+            (_, Kind::Directory) => files::in_directory(path),
+            (_, Kind::K3sBin) => files::in_k3s_bin(path),
+            (_, Kind::File | Kind::Archive) => files::one_file(path, is_meant),
+            (_, Kind::Native) => Ok(NATIVE_PLUGINS.map(|name| Member::given(name, path)).into()),
         }
     }
 }

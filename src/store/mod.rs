@@ -6,6 +6,7 @@
 pub mod attachments;
 mod build;
 mod bundle;
+mod declared;
 pub mod disk;
 mod generation;
 mod inheritance;
@@ -27,8 +28,9 @@ use nix::sys::statvfs::statvfs;
 
 pub use self::build::{BUILD_FILE, Build, Builds, Depth, hash, hash_file};
 pub use self::bundle::Bundle;
+pub use self::declared::{Declared, Pin};
 pub use self::generation::{Manifest, Row, Table};
-pub use self::state::{Adoption, Event, State};
+pub use self::state::{Adoption, Event, LOG_MAX, State};
 use crate::k3s::K3s;
 
 const FORMAT_FILE: &str = "format";

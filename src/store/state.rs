@@ -15,9 +15,12 @@ use cni_shim_entry::route::Fault;
 use serde::{Deserialize, Serialize};
 
 use super::disk::{self, At};
-use super::{Row, Store, to_json};
+use super::{Declared, Row, Store, to_json};
 use crate::k3s::Release;
-use crate::names::{BundleId, Generation, PluginName, Time};
+use crate::names::{BundleId, Digest, Generation, PluginName, Time};
+
+/// How many changes the log keeps.
+pub const LOG_MAX: usize = 100;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
@@ -32,6 +35,8 @@ pub struct State {
     /// Names that were foreign files. A rollback to before then gives the file back.
     #[serde(default)]
     pub adopted: BTreeMap<PluginName, Adoption>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub declared: Option<Declared>,
     /// What k3s's `current` link said at the last sync.
     pub k3s_seen: Option<String>,
     /// Calls do not follow k3s.
@@ -59,12 +64,24 @@ pub struct Event {
     pub command: String,
     /// The generation that was active afterwards.
     pub generation: Option<Generation>,
+    /// Who ran the command. Earlier releases did not record it.
+    #[serde(default)]
+    pub user: Option<String>,
+    /// For each bundle that it brought, the SHA-256 of the archive or the file. For several files
+    /// it is that of their `sha256sum` lines.
+    #[serde(default)]
+    pub sources: BTreeMap<BundleId, Digest>,
 }
 
 impl State {
     /// Whether a first change has been made.
     pub fn is_managed(&self) -> bool {
         self.last.is_some() || !self.log.is_empty()
+    }
+
+    /// Whether the declaration has this name.
+    pub fn is_pinned(&self, name: &PluginName) -> bool {
+        self.declared.as_ref().is_some_and(|declared| declared.pinned.contains_key(name))
     }
 
     pub fn follows_k3s(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+mod apply;
 mod bad_input;
 mod changes;
 mod checksums;
@@ -20,6 +21,7 @@ fn main() -> ExitCode {
     cni_shim_lab::run([
         // The first of these waits ten seconds, which the others can use.
         limits::tests(),
+        apply::tests(),
         bad_input::tests(),
         changes::tests(),
         checksums::tests(),

@@ -57,6 +57,7 @@ fn a_run_of_commands(form: &str) {
             continue;
         }
         let mut command = sandbox.command(line.split(' '));
+        command.env("SUDO_USER", "ada").env_remove("KUBERNETES_SERVICE_HOST");
         let output =
             command.args((form == "json").then_some("--json")).current_dir(sandbox.at("")).run();
         let shown =

@@ -6,11 +6,12 @@ use std::process::Command;
 use cni_shim_lab::Component::{Native, Shim};
 use cni_shim_lab::{Run, StableDir, Test, files, sh, wait_for};
 
-use crate::support::BIN_DIR;
+use crate::support::{BIN_DIR, portmap};
 
 pub fn tests() -> Vec<Test> {
     vec![
         Test::new(a_pod_installs_from_its_image_into_the_host).in_node().needs([Shim, Native]),
+        Test::new(a_pod_applies_a_declaration_from_its_image).in_node().needs([Shim, Native]),
         Test::new(what_is_no_root_is_refused).needs([Shim]),
         Test::new(idle_ends_when_it_is_told_to).in_node().needs([Shim]),
     ]
@@ -34,6 +35,35 @@ fn a_pod_installs_from_its_image_into_the_host() {
     let remembered = sh(format!("find {BIN_DIR} -name state -o -name '*.json' | xargs cat"));
     assert!(remembered.contains(r#""/etc/cni/net.d""#), "{remembered}");
     assert!(["/run/host", "/proc", "/opt/cni-shim"].iter().all(|it| !remembered.contains(it)));
+}
+
+/// The host has a decoy at each of the image's paths, and the image has absolute links.
+fn a_pod_applies_a_declaration_from_its_image() {
+    files::write_program("/tmp/image/real/portmap", portmap("1.9.1"));
+    files::write_program("/opt/real/portmap", portmap("0.0.0"));
+    let declaration = "plugins:
+        - {native: true, only: [loopback]}
+        - {source: set.tgz, sha256: SUMS}
+        - {source: /opt/linked}
+        - {source: sbr}";
+    files::write("/tmp/image/plugins.yaml", declaration);
+    let (shim, native) = (Shim.path(), Native.path());
+    let pod = format!(
+        "mkdir /run/host; mount --rbind / /run/host; mount --bind /tmp/image /opt; cd /opt
+         cp {shim:?} {native:?} .; mkdir bin linked; ./cni-shim copy-programs bin
+         cp real/portmap real/vlan; tar -czf set.tgz -C real vlan; sha256sum set.tgz >SUMS
+         ln -s /opt/real/portmap linked; ln -s /opt/real/portmap sbr
+         bin/cni-shim --root /run/host apply plugins.yaml"
+    );
+    Command::new("unshare").args(["--mount", "sh", "-ec", &pod]).run().ok();
+
+    let dir = StableDir::new(BIN_DIR);
+    assert!(files::same_content(dir.which("loopback"), native));
+    for name in ["portmap", "sbr", "vlan"] {
+        assert!(files::same_content(dir.which(name), "/tmp/image/real/portmap"), "{name}");
+    }
+    let bundles = dir.json(["list"])["bundles"].as_array().unwrap().clone();
+    assert!(bundles.iter().all(|it| it["source"] == ""), "a repair must not look on the host");
 }
 
 fn what_is_no_root_is_refused() {

@@ -32,6 +32,7 @@ pub fn read(
     let follows = match request {
         Request::Sync | Request::FollowK3s => true,
         Request::TakeOver { follow, .. } => follow.unwrap_or(!state.no_follow),
+        Request::Apply { .. } => !state.no_follow,
         _ => false,
     };
     let is_takeover = request.takes_over() && !state.is_managed();
@@ -77,7 +78,14 @@ fn import(bin: &Path, request: &Request, stage: &mut Stage, snapshot: &Snapshot)
     }
     let only = k3s::bundled_plugins(bin);
     ensure!(!only.is_empty(), "{} has no links to `cni`, so no plugins to follow", bin.display());
-    let import = Import { source: Source::open(bin)?, label: None, only, all: false, sha256: None };
+    let import = Import {
+        source: Source::open(bin)?,
+        label: None,
+        only,
+        all: false,
+        sha256: None,
+        lines: None,
+    };
     let offer = super::verify(&import, stage, snapshot.configurations.selection())?;
     Ok(Offer { extent: Extent::All, skipped: Vec::new(), ..offer })
 }

@@ -7,6 +7,7 @@ mod configurations;
 mod files;
 mod k3s;
 mod stored;
+mod user;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -33,6 +34,7 @@ pub fn snapshot(
     let mut snapshot = Snapshot {
         dir: store.dir().into(),
         now: Time::now(),
+        user: user::read(request),
         store: stored::read(store, request)?,
         occupants: Default::default(),
         misnamed: Vec::new(),
@@ -52,7 +54,8 @@ pub fn snapshot(
 
     let stage = &mut workspace.stage;
     for import in request.imports() {
-        snapshot.offers.push(verify(import, stage, snapshot.configurations.selection())?);
+        let offer = verify(import, stage, snapshot.configurations.selection());
+        snapshot.offers.push(offer.map_err(|error| import.blame(error))?);
     }
     snapshot.k3s = k3s::read(store, request, stage, &mut snapshot)?;
     let names = names_concerned(request, &snapshot);
@@ -67,13 +70,14 @@ pub fn snapshot(
 
 /// Stages and verifies the plugins of a source.
 fn verify(import: &Import, stage: &mut Stage, known: Selection) -> Result<Offer> {
-    let Import { source, label, only, all, sha256 } = import;
+    let Import { source, label, only, all, sha256, .. } = import;
     let selection = Selection { only: only.clone(), all: *all, ..known };
     let (builds, skipped) = source.import(stage, &selection, sha256.as_ref())?;
     Ok(Offer {
         label: label.clone().map_or_else(|| source.label(stage, &builds), Ok)?,
         is_label_given: label.is_some(),
         source: source.lasting_path().into(),
+        archive: source.archive_digest()?,
         builds,
         extent: match (only.is_empty(), all) {
             (false, _) => Extent::Part,
@@ -90,6 +94,9 @@ fn names_concerned(request: &Request, snapshot: &Snapshot) -> BTreeSet<PluginNam
     let mut names = BTreeSet::from_iter(stored.table().into_iter().flat_map(|it| it.keys()));
     let upgrade = snapshot.k3s.as_ref().and_then(|k3s| k3s.upgrade.as_ref()?.as_ref().ok());
     names.extend(upgrade.into_iter().flat_map(|offer| offer.builds.keys()));
+    if let (Request::Apply { .. }, Some(declared)) = (request, &stored.state.declared) {
+        names.extend(declared.rows().map(|(name, _)| name));
+    }
     match request {
         Request::Install { activate: false, .. } => {}
         Request::Use { only, .. } | Request::Adopt(only) if !only.is_empty() => names.extend(only),

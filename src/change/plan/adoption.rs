@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 
+use super::timeline::Claim;
 use super::{Standing, Target, bundles};
 use crate::change::snapshot::{File, Snapshot, Verdict};
 use crate::names::PluginName;
@@ -35,8 +36,9 @@ impl Claimed {
 }
 
 /// Plans one generation for the foreign files at the table's names and at the claimed ones.
+/// A file at a declared name is only kept, as a waiting bundle.
 pub fn adopt(snapshot: &Snapshot, target: &mut Target, claimed: &Claimed) -> Result<()> {
-    let mut adopted = BTreeMap::new();
+    let (mut adopted, mut shelved) = (BTreeMap::new(), BTreeMap::new());
     for (name, file) in snapshot.files() {
         let (row, is_claimed) = (target.timeline.table.get(name), claimed.names.contains(name));
         let is_settled = target.top.contains_key(name)
@@ -45,15 +47,17 @@ pub fn adopt(snapshot: &Snapshot, target: &mut Target, claimed: &Claimed) -> Res
         if is_settled || row.is_none() && !is_claimed {
             continue;
         }
+        let is_pinned = row.is_some() && target.timeline.state.is_pinned(name);
         let (path, verdict) = (snapshot.dir.join(name), &file.verdict);
         let path = path.display();
         match verdict {
             Verdict::Plugin(plugin) => {
                 if row.is_none_or(|row| row.build.digest != plugin.build.digest) {
-                    adopted.insert(name.clone(), plugin.clone());
+                    if is_pinned { &mut shelved } else { &mut adopted }
+                        .insert(name.clone(), plugin.clone());
                 }
             }
-            Verdict::Broken(reason) if is_claimed => {
+            Verdict::Broken(reason) if is_claimed || is_pinned => {
                 target.remarks.warn(format!("{path} is no working plugin: {reason}"));
             }
             Verdict::Unjudged(_) if is_claimed && claimed.is_required => {
@@ -70,6 +74,15 @@ pub fn adopt(snapshot: &Snapshot, target: &mut Target, claimed: &Claimed) -> Res
     let claims = bundles::add_loose(snapshot, target, &snapshot.dir, adopted)?;
     let command = format!("adopt {}", text::list(claims.iter().map(|claim| &claim.bundle)));
     target.timeline.adopt(command, &claims);
+    for Claim { bundle, builds } in bundles::add_loose(snapshot, target, &snapshot.dir, shelved)? {
+        let names = text::list(builds.keys());
+        target
+            .remarks
+            .note(format!("the file over the declared {names} is kept as {bundle}, and not used"));
+        target
+            .timeline
+            .shelve(format!("keep {bundle}, written over the declared {names}"), &bundle);
+    }
     leave_to_installers(snapshot, target);
     target.baseline = target.timeline.table.clone();
     Ok(())
@@ -111,7 +124,11 @@ pub fn adopt_named(
              it to that installer"
         );
         match snapshot.occupant(name).file().map(|file| &file.verdict) {
-            Some(Verdict::Plugin(_)) => {}
+            Some(Verdict::Plugin(_)) => ensure!(
+                !target.timeline.state.is_pinned(name) || !target.timeline.table.contains_key(name),
+                "cannot adopt {path}: {name} is declared; `cni-shim sync` keeps the file as a \
+                 bundle, which `cni-shim use` activates"
+            ),
             Some(verdict) => bail!("cannot adopt {path}: {verdict}"),
             None => ensure!(
                 target.timeline.table.contains_key(name),

@@ -39,6 +39,8 @@ pub fn add(snapshot: &Snapshot, target: &mut Target, offer: &Offer) -> Result<Cl
     if offer.extent != Extent::Part && std::mem::take(&mut bundle.partial) {
         bundle.source = offer.source.clone();
     }
+    let digest = offer.archive.clone().unwrap_or_else(|| label::content_hash(&offer.builds));
+    target.timeline.sources.insert(id.clone(), digest);
     let mut builds = offer.builds.clone();
     for (name, build) in &mut builds {
         // The first answer to VERSION stands, so that a repeated install changes nothing.
@@ -60,6 +62,7 @@ pub fn add_loose(
         label,
         is_label_given: false,
         source: source.to_string_lossy().into(),
+        archive: None,
         builds,
         extent: Extent::Whole,
         skipped: Vec::new(),

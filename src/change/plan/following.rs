@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::adoption::{self, Claimed};
 use super::timeline::Claim;
-use super::{Target, bundles};
+use super::{Target, bundles, declaration};
 use crate::change::snapshot::{Offer, Release, Snapshot};
 use crate::names::{BundleId, PluginName};
 use crate::{k3s, text};
@@ -40,7 +40,9 @@ pub fn follow(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
         }
     }
     target.timeline.state.k3s_seen = Some(release.target.clone());
-    target.timeline.follow(format!("sync {bundle}"), &Claim { bundle, builds }, left);
+    let mut claim = Claim { bundle, builds };
+    declaration::pass_over(target, &mut claim);
+    target.timeline.follow(format!("sync {}", claim.bundle), &claim, left);
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod bundles;
+mod declaration;
 mod following;
 mod remove;
 mod repair;
@@ -117,6 +118,9 @@ pub fn target(snapshot: &Snapshot, request: &Request) -> Result<Target> {
             settings::follow(target, *follow);
             install(snapshot, target, *activate)?;
         }
+        Request::Apply { imports, require_plugins } => {
+            declaration::apply(snapshot, target, imports, *require_plugins)?;
+        }
         Request::Use { bundle, only } => use_bundle(snapshot, target, bundle, only)?,
         Request::Rollback(named) => rollback::rollback(snapshot, target, *named)?,
         Request::Sync => following::sync(snapshot, target)?,
@@ -165,7 +169,12 @@ impl Target {
             (table, _) => table?.clone(),
         };
         Ok(Self {
-            timeline: Timeline::new(stored.state.clone(), table.clone(), snapshot.now),
+            timeline: Timeline::new(
+                stored.state.clone(),
+                table.clone(),
+                snapshot.now,
+                &snapshot.user,
+            ),
             baseline: table,
             bundles: stored.bundles.clone(),
             builds: BTreeSet::new(),

@@ -48,8 +48,15 @@ fn restore_bundles(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
     }
     for (id, builds) in lost {
         let (label, source, skipped) = (id.clone(), String::new(), Vec::new());
-        let offer =
-            Offer { label, is_label_given: true, source, builds, extent: Extent::Part, skipped };
+        let offer = Offer {
+            label,
+            is_label_given: true,
+            source,
+            archive: None,
+            builds,
+            extent: Extent::Part,
+            skipped,
+        };
         bundles::add(snapshot, target, &offer)?;
     }
     Ok(())
@@ -106,7 +113,7 @@ fn require_entries(snapshot: &Snapshot, request: &Request, target: &mut Target) 
             Occupant::OtherEntry => is_own_release && !request.is_on_call(),
             Occupant::DamagedEntry | Occupant::LinkToEntry => !request.is_on_call(),
             // Its installer deleted it, so it is not brought back unasked.
-            _ if catalog::is_watched(name.as_str()) => !request.imports().is_empty(),
+            _ if catalog::is_watched(name.as_str()) => matches!(request, Request::Install { .. }),
             Occupant::Nothing | Occupant::DanglingLink | Occupant::K3sLink(_) => true,
             Occupant::Directory => {
                 let problem = format!(

@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 use super::{Standing, Target};
 use crate::change::snapshot::Snapshot;
 use crate::names::{BundleId, Digest, Generation, PluginName};
-use crate::store::Table;
+use crate::store::{Declared, Table};
 use crate::text;
 
 /// How many generations besides the active one are kept for `rollback`.
@@ -42,6 +42,8 @@ pub enum Reason {
     Held(usize),
     InCall,
     Waiting,
+    /// It is declared for this name, or the name goes back to it when it leaves the declaration.
+    Declared(PluginName),
     Configured,
     MetaPlugin,
     /// A rollback could give this file back.
@@ -153,6 +155,9 @@ fn kept_bundles(
     };
     table.values().for_each(|row| keep(&row.bundle, Reason::Active));
     state.waiting.iter().for_each(|id| keep(id, Reason::Waiting));
+    for (name, row) in state.declared.iter().flat_map(Declared::rows) {
+        keep(&row.bundle, Reason::Declared(name.clone()));
+    }
     let needs = snapshot.configurations.needs.iter();
     let configured = needs.filter_map(|need| need.bundle.as_ref()?.parse().ok());
     configured.for_each(|id| keep(&id, Reason::Configured));
@@ -199,6 +204,7 @@ impl fmt::Display for Reason {
             Self::Held(count) => write!(formatter, "held by {}", text::count(*count, "attachment")),
             Self::InCall => write!(formatter, "a call is using it"),
             Self::Waiting => write!(formatter, "installed and not yet activated"),
+            Self::Declared(name) => write!(formatter, "`apply` may need its {name}"),
             Self::Configured => write!(formatter, "named in a network configuration"),
             Self::MetaPlugin => write!(formatter, "run by the meta-plugin form"),
             Self::Adopted(name) => write!(formatter, "the file {name}, as it was adopted"),

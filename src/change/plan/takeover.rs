@@ -95,14 +95,7 @@ pub fn bare_install(
 ) -> Result<()> {
     let dir = snapshot.dir.display();
     if !target.timeline.state.is_managed() {
-        ensure!(
-            !require_plugins,
-            "{dir} has no plugins yet; try again once the provider has started"
-        );
-        target.remarks.note(
-            "found no plugins; name some with `cni-shim install SOURCE`, or use cni-shim's own \
-             with `cni-shim install --native`",
-        );
+        found_no_plugins(snapshot, target, require_plugins)?;
     } else if snapshot.store.state.is_managed() {
         let advice = format!("{dir} is managed already; `cni-shim adopt` takes more of its files");
         ensure!(only.iter().all(|name| target.timeline.table.contains_key(name)), advice);
@@ -113,5 +106,19 @@ pub fn bare_install(
         let bundles = crate::text::list(claims.iter().map(|claim| &claim.bundle));
         target.timeline.claim(format!("rescue {bundles}"), &claims);
     }
+    Ok(())
+}
+
+pub fn found_no_plugins(
+    snapshot: &Snapshot,
+    target: &mut Target,
+    require_plugins: bool,
+) -> Result<()> {
+    let dir = snapshot.dir.display();
+    ensure!(!require_plugins, "{dir} has no plugins yet; try again once the provider has started");
+    target.remarks.note(
+        "found no plugins; name some with `cni-shim install SOURCE`, or use cni-shim's own \
+             with `cni-shim install --native`",
+    );
     Ok(())
 }

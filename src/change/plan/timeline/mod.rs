@@ -9,10 +9,9 @@ use serde::Serialize;
 
 use crate::catalog;
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
-use crate::store::{Adoption, Build, Builds, Event, Manifest, Row, State, Table};
-
-/// How many changes the state's log keeps.
-const LOG_MAX: usize = 100;
+use crate::store::{
+    Adoption, Build, Builds, Declared, Event, LOG_MAX, Manifest, Row, State, Table,
+};
 
 /// Some or all of a bundle's builds.
 #[derive(Clone, Debug)]
@@ -49,13 +48,16 @@ pub struct Timeline {
     /// The state and the active table when all is done.
     pub state: State,
     pub table: Table,
+    /// For the log: the digest of each source that this change has read.
+    pub sources: BTreeMap<BundleId, Digest>,
     now: Time,
+    user: String,
 }
 
 impl Timeline {
     /// A timeline that changes nothing.
-    pub fn new(state: State, table: Table, now: Time) -> Self {
-        Self { steps: Vec::new(), state, table, now }
+    pub fn new(state: State, table: Table, now: Time, user: &str) -> Self {
+        Self { steps: Vec::new(), state, table, sources: BTreeMap::new(), now, user: user.into() }
     }
 
     /// Makes the plugins that were there before cni-shim the original generation.
@@ -107,11 +109,22 @@ impl Timeline {
         }
     }
 
+    /// Moves to `table`. The declaration that asks for it is recorded in the same write.
+    pub fn declare(&mut self, command: String, declared: Declared, table: Table) {
+        let bundles = Vec::from_iter(declared.pinned.values().map(|pin| pin.row.bundle.clone()));
+        self.state.declared = Some(declared);
+        if table == self.table {
+            self.log_with_sources(command, &bundles);
+        } else {
+            self.advance(command, table);
+        }
+    }
+
     /// Keeps a bundle for later, unless it is in use.
     pub fn shelve(&mut self, command: String, bundle: &BundleId) {
         let is_in_use = self.table.values().any(|row| row.bundle == *bundle);
         if !is_in_use && self.state.waiting.insert(bundle.clone()) {
-            self.log(command);
+            self.log_with_sources(command, [bundle]);
         }
     }
 
@@ -190,18 +203,30 @@ impl Timeline {
         self.table = manifest.table.clone();
         self.state.active = Some(manifest.number);
         self.state.waiting.retain(|bundle| self.table.values().all(|row| row.bundle != *bundle));
-        self.log(command.clone());
+        let moved = changes.iter().filter(|change| change.from != change.to);
+        self.log_with_sources(command.clone(), moved.flat_map(|change| &change.to));
         self.steps.push(Step { command, manifest, is_new, changes, state: self.state.clone() });
     }
 
     pub fn log(&mut self, command: String) {
+        self.log_with_sources(command, []);
+    }
+
+    fn log_with_sources<'a>(
+        &mut self,
+        command: String,
+        bundles: impl IntoIterator<Item = &'a BundleId>,
+    ) {
+        let source = |id: &BundleId| Some((id.clone(), self.sources.get(id)?.clone()));
+        let (user, sources) =
+            (Some(self.user.clone()), bundles.into_iter().filter_map(source).collect());
         let log = &mut self.state.log;
-        log.push(Event { time: self.now, command, generation: self.state.active });
+        log.push(Event { time: self.now, command, generation: self.state.active, user, sources });
         log.drain(..log.len().saturating_sub(LOG_MAX));
     }
 }
 
-fn row(name: &PluginName, bundle: &BundleId, build: &Build) -> Row {
+pub fn row(name: &PluginName, bundle: &BundleId, build: &Build) -> Row {
     let matches_daemon = catalog::get(name.as_str()).is_some_and(|known| known.daemon.is_some());
     Row { bundle: bundle.clone(), build: build.clone(), carried: false, matches_daemon }
 }

@@ -59,7 +59,7 @@ impl World {
     }
 
     fn plan(&self, request: &Request) -> Timeline {
-        let mut plan = Timeline::new(self.state.clone(), self.table.clone(), Time(1));
+        let mut plan = Timeline::new(self.state.clone(), self.table.clone(), Time(1), "root");
         let (command, no_names, no_bundles) = (String::new(), BTreeSet::new(), BTreeSet::new());
         match request.clone() {
             Request::Claim(claim) => plan.claim(command, &[claim]),
