@@ -19,7 +19,7 @@ use crate::node::input;
 pub fn check(node: &Node) -> Vec<Finding> {
     let Ok(host) = &node.host else { return Vec::new() };
     let mut findings = Vec::new();
-    for network in Routed::all(node) {
+    for network in Routed::all(node).filter(Routed::has_default_route) {
         for &gateway in &network.gateways {
             let Some(link) = network.link_with_pods(host, gateway) else { continue };
             let pods = subnet_of(gateway);
@@ -35,17 +35,24 @@ pub fn check(node: &Node) -> Vec<Finding> {
 
 fn forwarding_off(host: &Host, link: &Link, pods: IpNetwork) -> Option<Finding> {
     // The link on which a packet arrives decides, and the answers arrive on the uplink.
-    let mut links = [Some(link), host.uplink()].into_iter().flatten().map(|link| &link.name);
-    let key = if pods.is_ipv4() {
-        let key = links.find_map(|name| off(format!("ipv4/conf/{name}/forwarding")))?;
-        off("ipv4/ip_forward".into()).unwrap_or(key)
+    let mut links = [Some(link), host.uplink()].into_iter().flatten();
+    let (closed, key) = links.find_map(|it| Some((it, forwarding_obstacle(&it.name, pods)?)))?;
+    let cause = format!("forwarding is off for {}, so the pods in {pods} are cut off", closed.name);
+    // An operator may close the uplink on purpose, and give the pods another link.
+    Some(sysctl_finding(Id::ForwardingOff, &key, cause, "").error_if(closed.index == link.index))
+}
+
+/// The sysctl that keeps the node from forwarding what arrives on `link`, in the family of `pods`.
+fn forwarding_obstacle(link: &str, pods: IpNetwork) -> Option<String> {
+    let has = |key: &str, value: &str| sysctl::get(key).is_ok_and(|actual| actual == value);
+    let off = |key: String| has(&key, "0").then_some(key);
+    if pods.is_ipv4() {
+        let own = off(format!("ipv4/conf/{link}/forwarding"))?;
+        off("ipv4/ip_forward".into()).or(Some(own))
     } else {
-        links.find(|name| !is_on(&format!("ipv6/conf/{name}/force_forwarding")))?;
-        off("ipv6/conf/all/forwarding".into())?
-    };
-    let cause =
-        format!("forwarding is off, so the pods in {pods} can reach nothing beyond this node");
-    Some(sysctl_finding(Id::ForwardingOff, &key, cause, "").error())
+        let is_forced = has(&format!("ipv6/conf/{link}/force_forwarding"), "1");
+        off("ipv6/conf/all/forwarding".into()).filter(|_| !is_forced)
+    }
 }
 
 /// A Service's pod answers its client directly over the bridge. Only if netfilter sees that answer
@@ -86,15 +93,6 @@ fn has_kube_proxy(ruleset: &Ruleset, family: Family) -> bool {
     has("nat", "KUBE-SERVICES")
         || has("kube-proxy", "services")
         || memmem::find(&legacy(), b"KUBE-SERVICES\0").is_some()
-}
-
-fn is_on(key: &str) -> bool {
-    sysctl::get(key).is_ok_and(|value| value != "0")
-}
-
-/// `key`, if that sysctl is known to be off.
-fn off(key: String) -> Option<String> {
-    sysctl::get(&key).is_ok_and(|value| value == "0").then_some(key)
 }
 
 /// `first` is what must be done before the sysctl can be set.

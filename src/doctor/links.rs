@@ -103,6 +103,9 @@ fn callers<'a>(
 }
 
 fn routed_mtu(node: &Node, host: &Host, network: &Routed) -> Option<Finding> {
+    if !network.has_default_route() {
+        return None;
+    }
     let mtu = configured_mtu(network.need).unwrap_or(ETHERNET_MTU);
     let mut uplink = host.uplink().filter(|link| Some(link.name.as_str()) != network.bridge)?;
     // Pods may have jumbo frames for another link's sake. The internet sends them nothing so large.

@@ -125,6 +125,14 @@ impl<'a> Routed<'a> {
         Some(Self { place, need, bridge, gateways })
     }
 
+    /// Whether it gives pods their default route. A pod's further networks seldom use the uplink.
+    pub fn has_default_route(&self) -> bool {
+        let config = &self.need.config;
+        let mut routes = config.field("ipam").list("routes").iter();
+        config.field("isDefaultGateway") == true
+            || routes.any(|route| route.text("dst").is_some_and(|dst| dst.ends_with("/0")))
+    }
+
     /// The link on which pods reach `gateway`, if it has any pods now.
     pub fn link_with_pods<'h>(&self, host: &'h Host, gateway: IpNetwork) -> Option<&'h Link> {
         let has = |link, cidr| host.addresses(link).any(|address| address == cidr);

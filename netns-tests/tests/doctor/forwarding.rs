@@ -5,7 +5,7 @@ use std::process::Command;
 
 use cni_shim_lab::Component::Shim;
 use cni_shim_lab::traffic::{NEIGHBOUR, NEIGHBOUR_V6, Server};
-use cni_shim_lab::{Netns, Run, Test, sh};
+use cni_shim_lab::{Guest, Netns, Run, Test, sh};
 use serde_json::json;
 
 use crate::fault::findings;
@@ -23,10 +23,13 @@ pub fn all() -> Vec<Outage> {
     let forwarding = keys.map(|key| Test::case(forwarding_is_turned_off, key)).into_iter().chain([
         Test::new(point_to_point_pods_need_forwarding_too),
         Test::new(forwarding_may_be_off_while_no_pod_needs_it),
+        Test::new(a_network_within_the_node_needs_no_way_out),
         Test::new(from_a_pod_doctor_judges_only_what_it_can_see),
     ]);
     let proxies = ["iptables-nft", "iptables-legacy", "nftables"];
     let bridge = proxies.map(|mode| Test::case(services_need_bridge_netfilter, mode));
+    let bridge =
+        bridge.into_iter().chain([Test::new(services_need_the_module).in_guest(Guest::new())]);
     [outages("forwarding-off", forwarding), outages("bridge-netfilter-off", bridge)]
         .into_iter()
         .flatten()
@@ -44,9 +47,10 @@ fn forwarding_is_turned_off(key: &str) {
     assert_reaches(&pod, neighbour);
     site.assert_silent();
 
+    let severity = if key.contains("lan0") { "warning" } else { "error" };
     sh(format!("echo 0 >/proc/sys/net/{key}"));
     assert_cut_off(&pod, neighbour);
-    follow_remedy(&site.assert_finds("error forwarding-off", &[key]));
+    follow_remedy(&site.assert_finds(&format!("{severity} forwarding-off"), &[key]));
     assert_reaches(&pod, neighbour);
     site.assert_silent();
 }
@@ -83,6 +87,17 @@ fn forwarding_may_be_off_while_no_pod_needs_it() {
     let pod = site.pod("third");
     sh("echo 0 >/proc/sys/net/ipv4/ip_forward");
     assert_reaches(&pod, NEIGHBOUR);
+    site.assert_silent();
+}
+
+fn a_network_within_the_node_needs_no_way_out() {
+    let ipam = json!({"type": "host-local", "subnet": "10.42.0.0/24"});
+    let site = Site::with_plugin(json!({"type": "bridge", "isGateway": true, "ipam": ipam}));
+    let (client, (backend, address)) = (site.pod("client"), site.try_pod("backend").unwrap());
+    let _server = Server::start("backend", &backend, PORT);
+    sh("echo 0 >/proc/sys/net/ipv4/ip_forward; ip link set lan0 mtu 1400
+        iptables -A FORWARD -o lan0 -j REJECT");
+    assert_reaches(&client, address);
     site.assert_silent();
 }
 
@@ -124,18 +139,7 @@ fn services_need_bridge_netfilter(mode: &str) {
     assert_reaches(&client, address);
     site.assert_silent();
 
-    sh(match mode {
-        "nftables" => format!(
-            "nft 'table ip kube-proxy {{
-                chain services {{ ip daddr {SERVICE} dnat to {address}; }}
-                chain nat-prerouting {{ type nat hook prerouting priority dstnat; jump services; }}
-             }}'"
-        ),
-        iptables => format!(
-            "{iptables} -t nat -N KUBE-SERVICES; {iptables} -t nat -A PREROUTING -j KUBE-SERVICES
-             {iptables} -t nat -A KUBE-SERVICES -d {SERVICE} -j DNAT --to {address}"
-        ),
-    });
+    add_service(mode, address);
     assert_cut_off(&client, SERVICE);
     let finding = site.assert_finds("warning bridge-netfilter-off", &["cni0"]);
 
@@ -148,4 +152,34 @@ fn services_need_bridge_netfilter(mode: &str) {
     follow_remedy(&finding);
     assert_reaches(&client, SERVICE);
     site.assert_silent();
+}
+
+/// A distribution's kernel has the sysctl only once the module is loaded.
+fn services_need_the_module() {
+    let site = Site::new();
+    let (client, (backend, address)) = (site.pod("client"), site.try_pod("backend").unwrap());
+    let _server = Server::start("backend", &backend, PORT);
+    add_service("iptables-nft", address);
+    assert_cut_off(&client, SERVICE);
+    site.assert_finds("warning bridge-netfilter-off", &["load the module br_netfilter"]);
+
+    sh("modprobe br_netfilter");
+    assert_reaches(&client, SERVICE);
+    site.assert_silent();
+}
+
+/// Leads [`SERVICE`] to `address`, in the chain that kube-proxy has in this mode.
+fn add_service(mode: &str, address: IpAddr) {
+    sh(match mode {
+        "nftables" => format!(
+            "nft 'table ip kube-proxy {{
+                chain services {{ ip daddr {SERVICE} dnat to {address}; }}
+                chain nat-prerouting {{ type nat hook prerouting priority dstnat; jump services; }}
+             }}'"
+        ),
+        iptables => format!(
+            "{iptables} -t nat -N KUBE-SERVICES; {iptables} -t nat -A PREROUTING -j KUBE-SERVICES
+             {iptables} -t nat -A KUBE-SERVICES -d {SERVICE} -j DNAT --to {address}"
+        ),
+    });
 }
