@@ -2,7 +2,7 @@
 export LAB_SUDO := 1
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build test install-test installed lint soak nomad-test bench demo lab
+.PHONY: build test install-test installed lint kernel-test soak nomad-test bench demo lab
 
 # Static, as in a release: the plugins start faster, and both programs run in any pod's root.
 build:
@@ -28,6 +28,12 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	git ls-files -z '*.sh' '*/postinst' .ci/run | xargs -0 shellcheck
+
+# What `make build` gives, on Debian's kernels. `make kernel-test KERNELS=6.1` takes one of them.
+kernel-test: KERNELS = 5.10 6.1 6.12
+kernel-test: lab build
+	LAB_SHIM="$(CURDIR)/target/release/cni-shim" LAB_NATIVE="$(CURDIR)/target/release/cni-shim-plugins" \
+		lab/kernel-test.sh $(KERNELS)
 
 # Every test that has `soak` in its name, at its full count.
 soak: lab

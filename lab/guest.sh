@@ -97,11 +97,14 @@ write_job() {
     echo 'power-cut $?'
 }
 
+# Hardening and self-tests cost much under emulation, and no test depends on them.
+faster=(mitigations=off nokaslr norandmaps init_on_alloc=0 hardened_usercopy=off audit=0 lsm=none nowatchdog
+    cryptomgr.notests)
 options=(
     -accel tcg -cpu 'Nehalem,+rdrand' -smp "${LAB_CPUS:-1}" -m 2048 -nodefaults -nic none -display none
     -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" -no-reboot
-    -serial "file:$job/console" -serial stdio -kernel "$kernel/vmlinuz" -initrd "$kernel/initramfs"
-    -append 'console=ttyS0 quiet panic=-1 mitigations=off norandmaps random.trust_cpu=on cryptomgr.notests no_timer_check'
+    -serial "file:$job/console" -serial stdio -kernel "$kernel/vmlinux" -initrd "$kernel/initramfs"
+    -append "console=ttyS0 quiet panic=-1 random.trust_cpu=on no_timer_check tsc=reliable ${faster[*]}"
     -virtfs 'local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap'
     -virtfs "local,path=$job,mount_tag=job,security_model=none"
 )

@@ -161,15 +161,26 @@ stage_qemu_system() {
     find "$work/root" -name '*.deb' -exec dpkg-deb --extract {} "$work/stage" ';'
 }
 
+# Prints the kernel inside a bzImage, which a guest would take seconds to unpack. The header says where
+# it is, and its last four bytes are its size.
+unpack_kernel() {
+    local sectors offset length
+    sectors=$(od -An -tu1 -j497 -N1 "$1")
+    read -r offset length < <(od -An -tu4 -j584 -N8 "$1")
+    # zstd reads xz too.
+    dd if="$1" status=none iflag=skip_bytes,count_bytes skip=$(((sectors + 1) * 512 + offset)) \
+        count=$((length - 4)) bs=1M | zstd --decompress --stdout
+}
+
 # stage_linux RELEASE: that release's kernel, its modules, and an initramfs for lab/guest.sh.
 stage_linux() {
-    install_packages cpio e2fsprogs ipvsadm kmod xz-utils
+    install_packages cpio e2fsprogs ipvsadm kmod xz-utils zstd
     local package version modules=$work/stage/lib/modules PATH=$PATH:/usr/sbin
     unpack "$1" linux-image-amd64 5.10
     package=$(dpkg-deb --field "$work/apt-$1"/linux-image-amd64_*.deb Depends | cut -d' ' -f1)
     version=${package#linux-image-}
     unpack "$1" "$package" 5.10
-    cp -L "$work/root/boot/vmlinuz-$version" "$work/stage/vmlinuz"
+    unpack_kernel "$work/root/boot/vmlinuz-$version" >"$work/stage/vmlinux"
     mkdir -p "$modules"
     mv "$(find "$work/root" -type d -path "*/lib/modules/$version")" "$modules"
     # Most modules drive hardware that a guest does not have. The rest load faster uncompressed.

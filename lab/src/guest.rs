@@ -7,6 +7,7 @@ use crate::{Component, node, workspace};
 
 /// Names the kernel that guests boot, such as `5.10`. Without it, tests that need one are skipped.
 pub(crate) const KERNEL: &str = "LAB_KERNEL";
+const BOOT: &str = "LAB_BOOT";
 
 /// With [`Guest::disk`], the directory that survives [`cut_power`].
 pub const DISK: &str = "/mnt/disk";
@@ -54,9 +55,13 @@ impl Guest {
     }
 }
 
+pub fn is_inside() -> bool {
+    env::var_os(BOOT).is_some()
+}
+
 /// How many times [`cut_power`] has been called in this test.
 pub fn boot() -> u32 {
-    env::var("LAB_BOOT").expect("the test is declared with `.in_guest()`").parse().unwrap()
+    env::var(BOOT).expect("the test is declared with `.in_guest()`").parse().unwrap()
 }
 
 /// Stops the guest without writing anything to its disk. The test starts again on the next boot.

@@ -3,7 +3,9 @@
 use cni_shim_lab::Component::{Native, Shim};
 use cni_shim_lab::traffic::Protocol::{Tcp, Udp};
 use cni_shim_lab::traffic::{self, NEIGHBOUR, NODE, Server, probe, reach};
-use cni_shim_lab::{Guest, Netns, Run, StableDir, Test, assert_nothing_left, files, network, sh};
+use cni_shim_lab::{
+    Guest, Netns, Run, StableDir, Test, assert_nothing_left, files, network, sh, try_sh,
+};
 use serde_json::{Value, json};
 
 use crate::site::{POD_PORT, Plugins, Ports, mapping, on_site, tcp};
@@ -66,6 +68,8 @@ fn the_first_pod_after_boot_works() {
 }
 
 fn a_missing_module_is_refused(module: &str) {
+    // Under emulation on a busy machine, loading these could outlast cni-shim's wait for an answer.
+    try_sh("modprobe -a nft_chain_nat nft_ct nft_nat nft_masq");
     let dir = StableDir::new("/opt/stable");
     let install = |more: &[&str]| {
         dir.try_run([&["install", "--native", "--conf-dir", CONFIGS], more].concat())

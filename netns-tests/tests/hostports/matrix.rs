@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::thread;
 
 use cni_shim_lab::traffic::{self, NEIGHBOUR, NEIGHBOUR_V6, NODE, NODE_V6, Protocol};
-use cni_shim_lab::{Netns, Test, sh};
+use cni_shim_lab::{Netns, Test, guest, sh};
 
 use crate::sctp;
 use crate::site::{self, GATEWAY, GATEWAY_V6, POD_PORT, Plugins, Pod, mapping, on_site};
@@ -22,6 +22,8 @@ const HOST_IPS: [&str; 9] = [
     "2001:db8::2",
 ];
 const FIRST_PORT: u16 = 8000;
+/// Few enough probes for the usual limit of 1,024 descriptors.
+const AT_ONCE: usize = 256;
 const PROTOCOLS: [&str; 3] = ["tcp", "udp", "sctp"];
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 const LOCAL: [IpAddr; 4] =
@@ -136,14 +138,17 @@ fn check(setting: Setting, plugins: Plugins) {
         cells().into_iter().partition(|cell| expected(cell, setting, &other).is_some());
     // Open cells go first and may try again, so that the paths are known to work before any silence
     // counts as a pass.
+    // An emulated processor cannot answer many probes in time, so a guest sends fewer at once.
+    let (few, many) = if guest::is_inside() { (2, 48) } else { (AT_ONCE, AT_ONCE) };
     assert_all(
         &open,
+        few,
         |cell| (0..20).find_map(|_| observe(cell)),
         |cell| expected(cell, setting, &other),
     );
-    assert_all(&closed, observe, |_| None);
+    assert_all(&closed, many, observe, |_| None);
     ports.del();
-    assert_all(&open, observe, |_| None);
+    assert_all(&open, many, observe, |_| None);
 }
 
 fn cells() -> Vec<Cell> {
@@ -164,13 +169,13 @@ fn cells() -> Vec<Cell> {
 #[track_caller]
 fn assert_all(
     cells: &[Cell],
+    at_once: usize,
     observe: impl Fn(&Cell) -> Option<IpAddr> + Sync,
     expect: impl Fn(&Cell) -> Option<IpAddr>,
 ) {
     assert!(!cells.is_empty());
     let mut wrong = Vec::new();
-    // Few enough at once for the usual limit of 1,024 descriptors.
-    for cells in cells.chunks(256) {
+    for cells in cells.chunks(at_once) {
         thread::scope(|scope| {
             let probes: Vec<_> = cells.iter().map(|cell| scope.spawn(|| observe(cell))).collect();
             for (cell, probe) in cells.iter().zip(probes) {

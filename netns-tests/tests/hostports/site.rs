@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use cni_shim_lab::Component::{Native, Plugins19, Program};
 use cni_shim_lab::traffic::{self, Server};
-use cni_shim_lab::{Attachment, Caller, Netns, Output, Test, sh};
+use cni_shim_lab::{Attachment, Caller, Netns, Output, Test, guest, sh};
 use serde_json::{Value, json};
 
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 42, 0, 1);
@@ -76,8 +76,13 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// Go's bridge attaches it, except in a guest, where that would take most of the test's time.
     pub fn new(name: &str) -> Self {
-        Self::attach(name, Plugins::Go, &bridge())
+        Self::attach(
+            name,
+            if guest::is_inside() { Plugins::Native } else { Plugins::Go },
+            &bridge(),
+        )
     }
 
     pub fn attach(name: &str, plugins: Plugins, bridge: &Value) -> Self {

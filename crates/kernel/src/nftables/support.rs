@@ -63,14 +63,12 @@ impl Feature {
 ///
 /// A feature must come after those that it is part of.
 pub fn lack_of(features: &[Feature]) -> Option<Error> {
-    if !is_refused(features) {
-        return None;
-    }
-    let mut lacking = Vec::new();
-    for &feature in features {
-        if !lacking.iter().any(|&other| feature.is_part_of(other)) && is_refused(&[feature]) {
-            lacking.push(feature);
-        }
+    let (mut lacking, mut untried) = (Vec::new(), features.to_vec());
+    while let Some(index) = first_lacking(&untried) {
+        let feature = untried[index];
+        lacking.push(feature);
+        untried.drain(..=index);
+        untried.retain(|other| !other.is_part_of(feature));
     }
     let names = Vec::from_iter(lacking.iter().map(|feature| feature.name()));
     let first = names.first()?;
@@ -80,9 +78,14 @@ pub fn lack_of(features: &[Feature]) -> Option<Error> {
     )))
 }
 
-fn is_refused(features: &[Feature]) -> bool {
+fn first_lacking(features: &[Feature]) -> Option<usize> {
+    const MESSAGES_BEFORE_PROBES: usize = 3;
+    features.first()?;
     let lack = [libc::ENOENT, libc::EOPNOTSUPP, libc::EAFNOSUPPORT, libc::EPROTONOSUPPORT];
-    try_out(features).is_err_and(|error| lack.contains(&error.errno))
+    let error = try_out(features).err().filter(|error| lack.contains(&error.errno))?;
+    // A failure before the probes is that of `Feature::Tables`, which comes first.
+    let index = error.message.unwrap_or(0).saturating_sub(MESSAGES_BEFORE_PROBES);
+    (index < features.len()).then_some(index)
 }
 
 /// The kernel checks a batch that has no end, and then discards it.
