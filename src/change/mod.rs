@@ -11,6 +11,8 @@ mod plan;
 pub mod report;
 mod request;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 mod workspace;
 
 use std::path::PathBuf;

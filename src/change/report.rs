@@ -189,15 +189,17 @@ impl Change {
                 _ => return None,
             };
             let (number, why) = (generation.id, &generation.reason);
-            let remedy = match why {
-                _ if self.target.timeline.state.original == Some(number) => {
+            let is_held =
+                self.snapshot.attachments.iter().flatten().any(|it| it.generation == number);
+            let remedy = match () {
+                () if self.target.timeline.state.original == Some(number) => {
                     "only `cni-shim uninstall` removes that generation".into()
                 }
-                Reason::Held(_) => format!(
-                    "delete those pods or run `cni-shim attachments release --generation {number}`, \
+                () if is_held => format!(
+                    "delete its pods or run `cni-shim attachments release --generation {number}`, \
                      and then run `cni-shim prune --keep 0`"
                 ),
-                _ => "`cni-shim prune --keep 0` removes it".into(),
+                () => "`cni-shim prune --keep 0` removes it".into(),
             };
             Some(format!(
                 "the bundle {id} is not in use, but generation {number} keeps it ({why}); {remedy}"

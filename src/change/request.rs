@@ -11,6 +11,7 @@ use crate::declaration::Lines;
 use crate::names::{BundleId, Digest, Generation, PluginName};
 use crate::source::Source;
 use crate::source::checksum::Mismatch;
+use crate::store::State;
 
 pub enum Request {
     /// `install` with no source: take the directory over or, if that is done, sync.
@@ -76,6 +77,15 @@ impl Request {
     /// Whether it takes over a directory that is not yet managed.
     pub fn takes_over(&self) -> bool {
         self.upgrades_self() || matches!(self, Self::Use { .. } | Self::Adopt(_) | Self::Remove(_))
+    }
+
+    pub fn follows_k3s(&self, state: &State) -> bool {
+        match self {
+            Self::Sync | Self::FollowK3s => true,
+            Self::TakeOver { follow, .. } => follow.unwrap_or(!state.no_follow),
+            Self::Apply { .. } => !state.no_follow,
+            _ => false,
+        }
     }
 
     pub fn is_on_call(&self) -> bool {

@@ -197,6 +197,27 @@ pub struct Configurations {
 }
 
 impl Snapshot {
+    /// A node with nothing on it.
+    pub fn empty(dir: PathBuf, now: Time) -> Self {
+        Self {
+            dir,
+            now,
+            user: String::new(),
+            store: Stored::default(),
+            occupants: BTreeMap::new(),
+            misnamed: Vec::new(),
+            program: Program::Missing,
+            k3s: None,
+            offers: Vec::new(),
+            staged: BTreeSet::new(),
+            configurations: Configurations::default(),
+            attachments: Ok(Vec::new()),
+            in_call: BTreeSet::new(),
+            is_disk_full: false,
+            warnings: Vec::new(),
+        }
+    }
+
     pub fn occupant(&self, name: &PluginName) -> &Occupant {
         self.occupants.get(name).unwrap_or(&Occupant::Nothing)
     }

@@ -34,7 +34,7 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    fn new(container: &str, record: &Record) -> Self {
+    pub fn new(container: &str, record: &Record) -> Self {
         let text =
             |bytes: &[u8]| (!bytes.is_empty()).then(|| String::from_utf8_lossy(bytes).into());
         Self {

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::new(calls_are_recorded_only_while_it_is_on),
         Test::new(it_turns_itself_off),
+        Test::new(it_ends_if_the_clock_goes_back),
         Test::new(the_caller_gets_what_the_plugin_gave),
         Test::new(no_configuration_or_result_is_recorded),
         Test::new(a_killed_tracer_takes_its_plugin_with_it),
@@ -181,4 +182,25 @@ fn a_word_shows_one_pod_or_is_refused() {
         assert_eq!(sandbox.json(["trace", "show", word])["pod"], pod);
     }
     sandbox.refuses(["trace", "show", "web"], "could be any of a/web, b/web");
+}
+
+/// An entry asks the kernel for the time, so the test moves the state's times forward instead.
+fn it_ends_if_the_clock_goes_back() {
+    let sandbox = Sandbox::with(&["bridge"]);
+    sandbox.run(["trace", "on", "--for", "1s"]);
+    let (path, width) = (sandbox.in_store("state"), 128);
+    let written = std::fs::read_to_string(&path).unwrap();
+    let mut state: Value = serde_json::from_str(&written[width..]).unwrap();
+    for (key, time) in state.as_object_mut().unwrap() {
+        if let Some(text) = time.as_str().filter(|_| key.starts_with("trace_")) {
+            *time = format!("{}{}", text[..4].parse::<u32>().unwrap() + 12, &text[4..]).into();
+        }
+    }
+    // `sync` derives the first line, which entries read, from the rest.
+    std::fs::write(&path, format!("{:width$}{state}", "")).unwrap();
+    sandbox.run(["sync"]);
+
+    assert_eq!(sandbox.json(["status"])["tracing_until"], Value::Null);
+    sandbox.tag("bridge", "ADD", "pod");
+    assert!(!sandbox.in_store("trace").exists());
 }

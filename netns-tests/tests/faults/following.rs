@@ -255,10 +255,10 @@ fn rollbacks_undo_an_upgrade_and_then_the_installer_before_it() {
     let scene = Scene::with_k3s();
     scene.put("multus@1", &["multus"]);
     write_plugin(scene.top("multus"), "multus@2");
-    // Files are dated by the kernel's tick.
-    thread::sleep(Duration::from_millis(20));
     scene.upgrade_k3s("b");
     scene.assert_follows("k3s@b");
+    // This changes the file's times, as a configuration manager or a relabelling would.
+    shell(r#"chmod 755 "$1"; touch "$1""#, &[&scene.top("multus")]);
 
     for multus in ["multus@2", "multus@1"] {
         scene.run(["rollback"]);

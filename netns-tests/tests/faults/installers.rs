@@ -16,6 +16,8 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_file_that_is_being_written_is_never_taken),
         Test::new(a_file_that_is_no_plugin_is_kept_aside),
         Test::new(deleting_every_visible_file_loses_nothing),
+        Test::new(an_adopted_file_tears_down_the_pods_that_it_set_up),
+        Test::new(a_file_that_its_installer_watches_is_left_to_it),
     ];
     for method in METHODS {
         tests.push(Test::case(works_at_once_and_can_be_rolled_back, method));
@@ -163,6 +165,12 @@ fn a_file_that_is_being_written_is_never_taken() {
         assert!(scene.run(["install", "--all"]).says("still being written"));
         scene.try_run(["adopt", "multus"]).fails_with("still being written");
     });
+    let source = scene.source("core@3", &NAMES);
+    while_writing(&scene.program("core@3"), &source.join("portmap"), || {
+        for source in [source.join("portmap"), source.clone()] {
+            scene.command(["install"]).arg(source).run().fails_with("still being written");
+        }
+    });
     while_writing(&scene.program("core@2"), &scene.top("bridge"), || {
         assert_eq!(scene.status_of("foreign", "bridge")["unfinished"], true);
         assert!(scene.run(["sync"]).says("still being written"));
@@ -201,4 +209,41 @@ fn deleting_every_visible_file_loses_nothing() {
     scene.assert_serving(&["multus"], "multus@1");
     assert_eq!(scene.served("DEL", "bridge", &pod), "core@1");
     assert!(scene.top("cni-shim").is_file());
+}
+
+fn an_adopted_file_tears_down_the_pods_that_it_set_up() {
+    let scene = Scene::with(&["core@1"]);
+    let [earlier, later] = ["earlier", "later"].map(|id| scene.pod(id));
+    assert_eq!(NAMES.map(|name| scene.served("ADD", name, &earlier)), ["core@1", "core@1"]);
+    write_plugin(scene.top("portmap"), "installer@1");
+    assert_eq!(NAMES.map(|name| scene.served("ADD", name, &later)), ["core@1", "installer@1"]);
+    // The installer's pod restarts, so the file is newer than both pods.
+    write_plugin(scene.top("portmap"), "installer@1");
+
+    scene.put("core@2", &NAMES);
+    assert_eq!(NAMES.map(|name| scene.served("DEL", name, &earlier)), ["core@1", "core@1"]);
+    assert_eq!(NAMES.map(|name| scene.served("DEL", name, &later)), ["core@1", "installer@1"]);
+}
+
+fn a_file_that_its_installer_watches_is_left_to_it() {
+    let scene = Scene::new();
+    let restart_istio = || write_plugin(scene.top("istio-cni"), "istio@1");
+    write_plugin(scene.top("bridge"), "core@1");
+    restart_istio();
+    assert_eq!(scene.json(["install"])["entries"], serde_json::json!(["bridge"]));
+    scene.try_run(["adopt", "istio-cni"]).fails_with("its installer watches it");
+
+    // The name can still be in the table, as where an earlier release took it over.
+    fs::remove_file(scene.top("istio-cni")).unwrap();
+    scene.put("istio@0", &["istio-cni"]);
+    restart_istio();
+    scene.run(["sync"]);
+    assert!(files::same_content(scene.top("istio-cni"), scene.program("istio@1")));
+    restart_istio();
+    scene.run(["install", "--dry-run", "--exit-code"]);
+
+    fs::remove_file(scene.top("istio-cni")).unwrap();
+    scene.run(["rollback"]);
+    scene.run(["sync"]);
+    assert!(!scene.top("istio-cni").exists());
 }

@@ -9,6 +9,8 @@ mod following;
 mod format;
 mod installers;
 mod interruptions;
+mod judging;
+mod last_release;
 mod load;
 mod model;
 mod prune;
@@ -38,6 +40,8 @@ fn main() -> ExitCode {
         following::tests(),
         format::tests(),
         installers::tests(),
+        judging::tests(),
+        last_release::tests(),
         prune::tests(),
         repair::tests(),
         takeover::tests(),

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use cni_shim_lab::{Attachment, Test, files};
+use cni_shim_lab::{Attachment, Run, Test, files};
 use serde_json::{Value, json};
 
 use crate::support::records::EXPIRY;
@@ -15,6 +15,9 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_deleted_pod_holds_its_generation_until_it_expires),
         Test::new(a_call_in_flight_is_not_broken),
         Test::new(debris_goes),
+        Test::new(a_dry_run_lists_what_it_would_prune),
+        Test::new(removing_a_bundle_that_only_its_mark_keeps_is_a_change),
+        Test::new(remove_says_what_keeps_a_bundle),
     ]
 }
 
@@ -112,4 +115,37 @@ fn debris_goes() {
     }
     assert_eq!(scene.json(["prune"])["changed"], true);
     assert_eq!(scene.tree(), clean);
+}
+
+fn a_dry_run_lists_what_it_would_prune() {
+    let scene = Scene::with(&["core@1", "core@2", "core@3", "core@4"]);
+    let source = scene.source("core@5", &NAMES);
+    let install = |flags: &[&str]| {
+        scene.command(["install", "--as", "core@5"]).arg(&source).args(flags).run().ok()
+    };
+    assert!(install(&["--dry-run"]).says("Would prune generation 1, core@1, 2 builds"));
+    let planned = install(&["--dry-run", "--json"]).json();
+    assert_eq!(planned["pruning"], install(&["--json"]).json()["pruning"]);
+}
+
+fn removing_a_bundle_that_only_its_mark_keeps_is_a_change() {
+    let scene = Scene::with(&["core@1", "core@2"]);
+    files::write(scene.store("bundles/core@1/used"), "");
+    scene.run(["prune", "--keep", "0"]);
+    let status = || scene.try_run(["remove", "core@1", "--dry-run", "--exit-code"]).status.code();
+    assert_eq!(status(), Some(3));
+    assert_eq!(scene.json(["remove", "core@1"])["changed"], true);
+    assert_eq!((files::names(scene.store("bundles")), status()), (vec!["core@2".into()], Some(0)));
+}
+
+fn remove_says_what_keeps_a_bundle() {
+    let scene = Scene::with(&["core@1"]);
+    scene.attach("pod");
+    scene.put("core@2", &NAMES);
+    let output = scene.run(["remove", "core@1"]);
+    assert!(output.says("generation 1 keeps it") && !output.says("Nothing to do"), "{output:?}");
+
+    let advice = output.stdout.split('`').skip(1).step_by(2);
+    advice.for_each(|command| drop(scene.run(command.split(' ').skip(1))));
+    assert_eq!(files::names(scene.store("bundles")), ["core@2"]);
 }

@@ -2,8 +2,10 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::process::{Command, Stdio};
 
-use cni_shim_lab::{StableDir, Test, files};
+use cni_shim_lab::Component::Program;
+use cni_shim_lab::{StableDir, Test, files, under_load, wait_for};
 use serde_json::json;
 
 use crate::support::{NAMES, Scene, write_plugin};
@@ -18,6 +20,10 @@ pub fn tests() -> Vec<Test> {
         Test::new(uninstall_leaves_a_file_for_a_name_that_k3s_dropped),
         Test::new(uninstall_links_a_name_that_only_the_newer_release_has),
         Test::new(uninstall_keeps_what_an_installer_wrote),
+        Test::new(generation_one_is_what_the_links_lead_to),
+        Test::new(a_call_that_has_started_an_entry_outlives_uninstall).needs([Program("strace")]),
+        Test::new(soak_no_call_fails_through_installs_and_uninstalls),
+        Test::new(install_rescues_an_add_on_on_a_managed_node),
     ]
 }
 
@@ -143,4 +149,69 @@ fn uninstall_links_a_name_that_only_the_newer_release_has() {
     scene.assert_follows("k3s@b");
     scene.run(["use", &older]);
     assert_eq!(scene.json(["uninstall"])["links"], json!(["bridge", "portmap", "tuning"]));
+}
+
+fn generation_one_is_what_the_links_lead_to() {
+    let scene = Scene::with_k3s();
+    scene.upgrade_k3s("b");
+    scene.assert_follows("k3s@b");
+    scene.run(["rollback"]);
+    scene.run(["uninstall"]);
+
+    assert!(scene.run(["install"]).says("lead to the earlier release"));
+    scene.assert_follows("k3s@a");
+    scene.upgrade_k3s("c");
+    scene.assert_follows("k3s@c");
+    scene.run(["rollback", "1"]);
+    scene.assert_serving(&NAMES, "k3s@a");
+}
+
+fn a_call_that_has_started_an_entry_outlives_uninstall() {
+    let scene = Scene::with_k3s();
+    scene.put("mine@1", &["portmap"]);
+    // Each entry is stopped as soon as it has started. One name becomes a link, and one a file.
+    let calls = NAMES.map(|name| {
+        let (log, mut strace) = (scene.at(format!("{name}.log")), Command::new("strace"));
+        strace
+            .args(["-qq", "--trace=execve", "--inject=execve:signal=STOP:when=1", "-P"])
+            .arg(scene.top(name));
+        strace.arg("-o").arg(&log).arg("env").arg(scene.top(name)).env("CNI_COMMAND", "CHECK");
+        let child = strace.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+        wait_for("the entry", || {
+            fs::read_to_string(&log).is_ok_and(|it| it.contains("stopped by"))
+        });
+        child
+    });
+    scene.run(["uninstall"]);
+    let served = calls.map(|strace| {
+        cni_shim_lab::sh(format!("kill -CONT $(cat /proc/{0}/task/{0}/children)", strace.id()));
+        String::from_utf8(strace.wait_with_output().unwrap().stdout).unwrap()
+    });
+    assert_eq!(served, ["k3s@a\n", "mine@1\n"]);
+}
+
+fn soak_no_call_fails_through_installs_and_uninstalls() {
+    let scene = Scene::bare_k3s();
+    let rounds = if std::env::var_os("LAB_SOAK").is_some() { 100 } else { 3 };
+    under_load(
+        4,
+        |_| scene.assert_serving(&NAMES, "k3s@a"),
+        || {
+            for _ in 0..rounds {
+                scene.run(["install"]);
+                scene.run(["uninstall"]);
+            }
+        },
+    );
+}
+
+fn install_rescues_an_add_on_on_a_managed_node() {
+    let scene = Scene::with_k3s();
+    write_plugin(scene.k3s().data().join("current/bin/multus"), "multus@1");
+    assert!(scene.run(["install"]).says("multus stranded in"));
+    scene.assert_serving(&["multus"], "multus@1");
+
+    scene.run(["remove", "multus"]);
+    assert_eq!(scene.json(["install"])["changed"], false);
+    scene.k3s().assert_only_plugins_ran();
 }

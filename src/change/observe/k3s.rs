@@ -29,18 +29,15 @@ pub fn read(
     let mut found = K3s { has_failure_note, ..K3s::default() };
 
     let state = &snapshot.store.state;
-    let follows = match request {
-        Request::Sync | Request::FollowK3s => true,
-        Request::TakeOver { follow, .. } => follow.unwrap_or(!state.no_follow),
-        Request::Apply { .. } => !state.no_follow,
-        _ => false,
-    };
     let is_takeover = request.takes_over() && !state.is_managed();
     if is_takeover {
         for bin in bins_to_take_over(&release, snapshot) {
             found.linked.insert(bin.clone(), import(&bin, request, stage, snapshot)?);
         }
-    } else if follows && state.is_managed() && state.k3s_seen.as_ref() != Some(&release.target) {
+    } else if request.follows_k3s(state)
+        && state.is_managed()
+        && state.k3s_seen.as_ref() != Some(&release.target)
+    {
         let upgrade = import(&release.bin, request, stage, snapshot);
         found.upgrade = Some(upgrade.map_err(|error| disk::explain(&error)));
     }

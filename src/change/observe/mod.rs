@@ -32,21 +32,12 @@ pub fn snapshot(
 ) -> Result<Snapshot> {
     let store = &options.store;
     let mut snapshot = Snapshot {
-        dir: store.dir().into(),
-        now: Time::now(),
         user: user::read(request),
         store: stored::read(store, request)?,
-        occupants: Default::default(),
-        misnamed: Vec::new(),
-        program: Program::Missing,
-        k3s: None,
-        offers: Vec::new(),
-        staged: BTreeSet::new(),
-        configurations: Default::default(),
         attachments: store.attachments().map_err(|error| disk::explain(&error)),
-        in_call: BTreeSet::new(),
         is_disk_full: store.is_disk_full(),
         warnings: Vec::from_iter(workspace::exposure(store.dir())),
+        ..Snapshot::empty(store.dir().into(), Time::now())
     };
     configurations::read(options, request, &mut snapshot);
     workspace.found = files::list(store, &mut snapshot)?;
