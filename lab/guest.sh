@@ -60,13 +60,13 @@ mount -t sysfs sys sys
 mount -t cgroup2 cgroup2 sys/fs/cgroup
 mount -t devtmpfs dev dev
 mount -t tmpfs -o mode=755 run run
-mkdir -p dev/pts dev/shm run/job run/lock run/modprobe.d run/systemd/system usr/lib/modules
+mkdir -p dev/pts dev/shm run/job run/lock etc/modprobe.d run/systemd/system usr/lib/modules
 mount -t devpts devpts dev/pts
 mount --move /job run/job
 mount --bind "/host$kernel/lib/modules" usr/lib/modules
 ln -s /proc/self/fd dev/fd
 ln -s fd/0 dev/stdin && ln -s fd/1 dev/stdout && ln -s fd/2 dev/stderr
-for module in ${blocked[*]}; do echo "install \$module /bin/false"; done >run/modprobe.d/blocked.conf
+for module in ${blocked[*]}; do echo "install \$module /bin/false"; done >etc/modprobe.d/blocked.conf
 ip link set lo up
 $systemd || exec switch_root . /bin/bash /run/job/run
 

@@ -1,6 +1,6 @@
 //! What only a distribution's own kernel can show: a cold start, and modules that are missing.
 
-use cni_shim_lab::Component::{Native, Shim};
+use cni_shim_lab::Component::{Native, Plugins19, Shim};
 use cni_shim_lab::traffic::Protocol::{Tcp, Udp};
 use cni_shim_lab::traffic::{self, NEIGHBOUR, NODE, Server, probe, reach};
 use cni_shim_lab::{
@@ -71,11 +71,11 @@ fn a_missing_module_is_refused(module: &str) {
     // Under emulation on a busy machine, loading these could outlast cni-shim's wait for an answer.
     try_sh("modprobe -a nft_chain_nat nft_ct nft_nat nft_masq");
     let dir = StableDir::new("/opt/stable");
-    let install = |more: &[&str]| {
-        dir.try_run([&["install", "--native", "--conf-dir", CONFIGS], more].concat())
-    };
+    let install = || dir.try_run(["install", "--native", "--conf-dir", CONFIGS]);
+    // On a node where these two work today, the change would be a step back.
+    dir.command(["install", "--only", "bridge,portmap"]).arg(Plugins19.path()).run().ok();
     configure(&network::bridge_chain("1.0.0"));
-    install(&[]).fails_with(&format!("kernel lacks {module}"));
+    install().fails_with(&format!("kernel lacks {module}"));
 
     // Only what the configuration can ask for counts. ipMasq has no use for nft_fib.
     let mut chain = network::bridge_chain("1.0.0");
@@ -83,11 +83,11 @@ fn a_missing_module_is_refused(module: &str) {
     chain["plugins"][0]["ipMasq"] = true.into();
     if module == "nf_tables" {
         configure(&chain);
-        install(&[]).fails_with("kernel lacks nf_tables");
+        install().fails_with("kernel lacks nf_tables");
         chain["plugins"][0]["ipMasq"] = false.into();
     }
     configure(&chain);
-    install(&[]).ok();
+    install().ok();
     let pod = Netns::new("pod").attachment();
     let result = dir.caller().add(&chain, &pod).unwrap();
     dir.caller().del(&chain, &pod, Some(&result)).unwrap();
