@@ -20,6 +20,8 @@ pub struct Plugin {
     pub watched: bool,
     pub delegates: Delegates,
     pub ranges: Option<Ranges>,
+    pub rules: Option<RuleKind>,
+    pub saves: Option<Saves>,
     pub node: Vec<Requirement>,
     pub link: Option<LinkKind>,
     /// The links that its daemon makes, each with the bytes that it adds to a packet.
@@ -77,6 +79,34 @@ pub enum Ranges {
     Whereabouts,
 }
 
+/// The netfilter rules that a plugin can make for a pod.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(rename_all = "lowercase")]
+pub enum RuleKind {
+    HostPort,
+    Firewall,
+    Masquerade,
+}
+
+impl std::fmt::Display for RuleKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::HostPort => "hostPort",
+            Self::Firewall => "firewall",
+            Self::Masquerade => "masquerade",
+        })
+    }
+}
+
+/// Where a plugin keeps a file for each container, from its ADD until its DEL.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Saves {
+    pub dir: std::path::PathBuf,
+    /// The key of its configuration that names another directory.
+    pub key: String,
+}
+
 /// What the pod of a plugin's daemon needs of the node.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "kebab-case")]
@@ -108,6 +138,10 @@ pub struct Socket {
     pub variable: Option<String>,
     /// The socket's name, if the path is that of its directory.
     pub file: Option<String>,
+}
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    CATALOG.keys().map(String::as_str)
 }
 
 pub fn get(name: &str) -> Option<&'static Plugin> {

@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
+use crate::pods::Pods;
 use crate::store::top::Kind;
 use crate::store::{self, Build, Declared, Depth, Row, State, Store, Table};
 use crate::{change, node, os, source, verify};
@@ -93,9 +94,12 @@ pub struct Foreign {
 
 #[derive(Debug, Serialize)]
 pub struct Attachments {
-    /// Those that have had no DEL. Only root can count them.
+    /// Those of running pods, one for each interface. Only root can count them.
     pub live: Option<usize>,
     pub by_generation: BTreeMap<Generation, usize>,
+    /// The pods that those attachments belong to.
+    pub pods: Option<usize>,
+    pub pods_by_generation: BTreeMap<Generation, usize>,
     /// Why calls run unrecorded, if they do.
     pub unrecorded: Option<&'static str>,
 }
@@ -220,14 +224,25 @@ fn banner_version(path: &Path) -> Option<String> {
 
 impl Attachments {
     fn read(store: &Store, state: &State) -> Self {
-        let all = store.attachments().ok();
-        let mut by_generation = BTreeMap::new();
-        for attachment in all.iter().flatten().filter(|it| it.is_live()) {
-            *by_generation.entry(attachment.generation).or_insert(0) += 1;
+        // With no record there is nothing to count, and no reason to read the node.
+        let pods = match store.attachments() {
+            Ok(all) if all.is_empty() => Ok(Pods::default()),
+            _ => Pods::with_records(store, &[]),
+        };
+        let (mut by_generation, mut pods_by_generation) = (BTreeMap::new(), BTreeMap::new());
+        for pod in pods.iter().flat_map(|pods| &pods.all).filter(|pod| pod.is_running()) {
+            for attachment in pod.records.iter().filter(|it| it.is_live()) {
+                *by_generation.entry(attachment.generation).or_insert(0) += 1;
+            }
+            if let Some(generation) = pod.generation() {
+                *pods_by_generation.entry(generation).or_insert(0) += 1;
+            }
         }
         Self {
-            live: all.map(|_| by_generation.values().sum()),
+            live: pods.is_ok().then(|| by_generation.values().sum()),
+            pods: pods.is_ok().then(|| pods_by_generation.values().sum()),
             by_generation,
+            pods_by_generation,
             unrecorded: store.recording_obstacle().filter(|_| state.is_managed()),
         }
     }

@@ -22,8 +22,6 @@ const BANNER_TIMEOUT: Duration = Duration::from_secs(2);
 /// The answer is kept in every manifest. Real ones have a hundred bytes.
 const ANSWER_MAX: usize = 16 << 10;
 
-/// The key in a VERSION answer by which a build offers `--check-config`.
-const CHECKS_CONFIG: &str = "cni-shim.checksConfig";
 
 /// A failure that a busy machine could have caused, and that so proves nothing about the program.
 #[derive(Debug)]
@@ -82,7 +80,7 @@ pub fn banner(path: &Path) -> String {
 /// that it should have answered, and did not.
 pub fn objection(path: &Path, build: &Build, config: &Value) -> Result<Option<String>> {
     const UNSUPPORTED_FIELD: u64 = 2;
-    if build.answer[CHECKS_CONFIG] != true {
+    if !build.is_native() {
         return Ok(None);
     }
     let (flag, stdin) = ("--check-config", config.to_string());

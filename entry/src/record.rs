@@ -144,13 +144,22 @@ impl Records {
                 Ok(()) => {
                     let stat = file.stat()?;
                     if stat.is_linked {
-                        let lines = (stat.size / WIDTH as u64).min(INTERFACES_MAX);
-                        return Ok(Self { file, lines });
+                        return Ok(Self::of(file, stat.size));
                     }
                 }
             }
         }
         Err(Errno::BUSY)
+    }
+
+    /// For reading a file whose lock is not to be had. A line that is half written is left out.
+    pub fn unlocked(file: File) -> Result<Self, Errno> {
+        let size = file.stat()?.size;
+        Ok(Self::of(file, size))
+    }
+
+    fn of(file: File, size: u64) -> Self {
+        Self { file, lines: (size / WIDTH as u64).min(INTERFACES_MAX) }
     }
 
     /// Whether the file has no line yet.

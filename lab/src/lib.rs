@@ -20,6 +20,7 @@
 //! }
 //! ```
 
+pub mod cache;
 mod caller;
 mod cnitool;
 mod component;

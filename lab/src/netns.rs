@@ -1,12 +1,13 @@
 //! Network namespaces on a node: pods, and hosts around it.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 use std::{panic, thread};
 
 use nix::sched::{CloneFlags, setns};
 
-use crate::{Attachment, Output, Run, node, sh};
+use crate::{Attachment, Output, Run, files, node, sh, wait_for};
 
 /// It lasts until [`Netns::delete`], or as long as the node.
 #[derive(Clone, Debug)]
@@ -64,6 +65,24 @@ impl Netns {
     pub fn try_sh(&self, script: impl AsRef<str>) -> Output {
         let script = script.as_ref();
         self.enter(|| crate::try_sh(script))
+    }
+
+    /// Ends the namespace as a crash does: its processes are killed, and no DEL is sent. Returns
+    /// once the kernel has removed the links that led to it.
+    pub fn crash(&self) {
+        let peers = self.sh("ip -oneline link show type veth | sed 's/^[^@]*@if//; s/:.*//'");
+        let own = fs::metadata(&self.path).unwrap().ino();
+        for pid in files::names("/proc").iter().filter(|name| name.parse::<u32>().is_ok()) {
+            // This process may have a thread in the namespace, but its first is never there.
+            if fs::metadata(format!("/proc/{pid}/ns/net")).is_ok_and(|it| it.ino() == own) {
+                crate::try_sh(format!("kill -KILL {pid}"));
+            }
+        }
+        sh(format!("umount --lazy {0}; rm {0}", self.path));
+        wait_for("the namespace's links to go", || {
+            let links = sh("ip -oneline link show | sed 's/:.*//'");
+            !links.lines().any(|index| peers.lines().any(|peer| peer == index))
+        });
     }
 
     pub fn delete(self) {

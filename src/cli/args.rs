@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{apply, attachments, change, doctor, idle, install, manual, test, trace, which};
+use super::{apply, attachments, change, doctor, heal, idle, install, manual, test, trace, which};
 
 /// Verified, atomic and reversible upgrades of CNI plugins
 ///
@@ -105,6 +105,12 @@ pub enum Command {
     /// Checks the store, the entries, the runtime's configuration, the network configurations and
     /// the node. Each finding has a severity, an ID, a cause and a remedy. Exits with 1 on an error.
     Doctor(doctor::Args),
+    /// Free what dead pods hold, and restore the rules that live pods have lost
+    ///
+    /// Sends a dead pod's DEL, frees leases and rules that no live pod has, and repeats the ADD of
+    /// portmap and firewall where their rules are gone. It is safe beside running pods, and to kill.
+    /// Exits with 1 if a fault remains.
+    Heal(heal::Args),
     /// Record each call, and show the calls of a pod
     #[command(subcommand)]
     Trace(trace::Command),

@@ -5,6 +5,7 @@ mod args;
 mod attachments;
 mod change;
 mod doctor;
+mod heal;
 mod history;
 mod idle;
 mod install;
@@ -94,6 +95,7 @@ fn dispatch(cli: Cli, own_path: PathBuf) -> Result<Exit> {
         Some(Command::Attachments(args)) => attachments::run(context, args),
         Some(Command::Test(args)) => test::run(context, args),
         Some(Command::Doctor(args)) => doctor::run(context, args),
+        Some(Command::Heal(args)) => heal::run(context, args),
         Some(Command::Trace(command)) => trace::run(context, command),
         Some(Command::Idle(_)) => unreachable!("idle does not enter the node's root"),
         Some(Command::Manual(args)) => manual::run(args),
@@ -115,6 +117,15 @@ impl Context {
             self.dir.display()
         );
         Store::open(&self.dir)
+    }
+
+    /// What the node's network configurations run.
+    fn needs(&self, store: &Store) -> Vec<crate::netconf::Need> {
+        let (runtime, state) = (node::runtime_using(&self.dir), store.state().unwrap_or_default());
+        let conf_dir = crate::change::conf_dir(self.conf_dir.as_ref(), &state, runtime.as_ref());
+        conf_dir
+            .map(|it| crate::netconf::needs(&it, &self.dir, runtime.as_ref()))
+            .unwrap_or_default()
     }
 
     /// Prints a command's result, as text or as JSON.

@@ -36,7 +36,7 @@ impl Report for Status {
         if self.managed {
             self.k3s.iter().for_each(|k3s| fact("k3s", following(k3s)));
             self.declaration.iter().for_each(|it| fact("Declaration", declaration(it)));
-            fact("Attachments", attachments(&self.attachments));
+            fact("Pods", attachments(&self.attachments));
         }
         self.tracing_until.iter().for_each(|until| fact("Tracing", format!("until {until}")));
         if !self.retired.is_empty() {
@@ -91,10 +91,10 @@ fn declaration(Declaration { pinned, held }: &Declaration) -> String {
 
 fn attachments(attachments: &Attachments) -> String {
     let split = attachments
-        .by_generation
+        .pods_by_generation
         .iter()
         .map(|(generation, count)| format!("{count} on generation {generation}"));
-    let count = match attachments.live {
+    let count = match attachments.pods {
         None => "only root can count them".into(),
         Some(0) => "0".into(),
         Some(live) => format!("{live} ({})", text::list(split)),

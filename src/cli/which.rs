@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use serde::Serialize;
 
-use super::{Context, Exit, Report, attachments};
+use super::{Context, Exit, Report};
 use crate::names::{BundleId, Digest, Generation, PluginName};
+use crate::pods::{Builds, Pods};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -36,27 +37,27 @@ pub fn run(context: &Context, Args { plugin, container }: Args) -> Result<Exit> 
     let (dir, mut warnings) = (store.dir().to_owned(), Vec::new());
     let state = store.state()?;
     let table = store.active_table(&state)?;
-    let mut found = state.active.zip(table.get(&plugin).cloned());
+    let mut found =
+        table.get(&plugin).map(|row| (row.bundle.clone(), state.active, row.build.clone()));
 
-    if let Some(pod) = container {
-        // The pod's main interface speaks for it, and a live sandbox before an earlier one.
-        let all = store.attachments()?;
-        let of_pod = attachments::of_pod(&all, &pod)?.into_iter();
-        match of_pod.max_by_key(|it| (it.is_live(), it.interface != "lo", it.added)) {
-            None => warnings
-                .push(format!("{pod:?} has no attachment on record, so it gets the active table")),
-            Some(_) if found.as_ref().is_some_and(|(_, row)| row.matches_daemon) => {}
-            Some(held) => {
-                let row = store
-                    .manifest(held.generation)
-                    .ok()
-                    .and_then(|mut it| it.table.remove(&plugin));
-                found = row.map(|row| (held.generation, row)).or(found);
-            }
+    if let Some(word) = container {
+        let needs = context.needs(&store);
+        let pods = Pods::with_records(&store, &needs)?;
+        // A running sandbox speaks for the pod, before an earlier one.
+        let pod = pods.named(&word)?.into_iter().max_by_key(|it| (it.is_running(), it.added()));
+        let builds = Builds::read(&store, &needs, &pods.all)?;
+        let serving = pod.and_then(|pod| builds.of(pod, &plugin));
+        let is_pinned = serving.is_some_and(|it| it.generation.is_none());
+        if !is_pinned && pod.is_none_or(|pod| pod.generation().is_none()) {
+            warnings
+                .push(format!("{word:?} has no attachment on record, so it gets the active table"));
         }
+        found = serving.map(|it| (it.bundle.clone(), it.generation, it.build.clone())).or(found);
     }
 
-    if store.top().look(&plugin).kind.serves_itself() {
+    // The meta-plugin form runs a bundle's build without passing the name in the stable directory.
+    let is_pinned = found.as_ref().is_some_and(|(_, generation, _)| generation.is_none());
+    if !is_pinned && store.top().look(&plugin).kind.serves_itself() {
         let path = dir.join(&plugin);
         warnings.push(format!("{} is not an entry, so it serves the name itself", path.display()));
         return context.show(&Answer {
@@ -69,15 +70,15 @@ pub fn run(context: &Context, Args { plugin, container }: Args) -> Result<Exit> 
             warnings,
         });
     }
-    let (generation, row) = found.with_context(|| {
+    let (bundle, generation, build) = found.with_context(|| {
         format!(
             "{plugin} is not in the table of {}, which has: {}",
             dir.display(),
             text::list(table.keys())
         )
     })?;
-    let path = store.build_path(&plugin, &row.build);
-    let (bundle, generation, sha256) = (Some(row.bundle), Some(generation), Some(row.build.digest));
+    let path = store.build_path(&plugin, &build);
+    let (bundle, sha256) = (Some(bundle), Some(build.digest));
     context.show(&Answer { dir, plugin, path, bundle, generation, sha256, warnings })
 }
 

@@ -1,9 +1,8 @@
 //! Address ranges and host-local's leases.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
@@ -14,10 +13,7 @@ use super::{Finding, Id, Node, configs};
 use crate::catalog::{self, Ranges};
 use crate::netconf::flannel::{self, SubnetEnv};
 use crate::netconf::{Fields, Need};
-use crate::node::{input, libcni};
-
-/// A lease is written before the ADD that took it has a result.
-const LONGEST_ADD: Duration = Duration::from_secs(300);
+use crate::pods::Fault;
 
 const NEARLY_USED_UP_PERCENT: u128 = 90;
 
@@ -29,8 +25,7 @@ struct Claim {
 }
 
 pub fn check(node: &Node) -> Vec<Finding> {
-    let (mut findings, mut claims) = (Vec::new(), Vec::new());
-    let mut lease_dirs = BTreeSet::new();
+    let (mut findings, mut claims) = (orphaned(node), Vec::new());
     for (place, need) in node.needs_in_use() {
         let Some(ranges) = catalog::get(&need.plugin).and_then(|known| known.ranges) else {
             continue;
@@ -54,9 +49,6 @@ pub fn check(node: &Node) -> Vec<Finding> {
         if let Some(dir) = &ledger {
             let leases = leases(dir);
             findings.extend(pools.iter().filter_map(|pool| used_up(pool, dir, &leases)));
-            if !leases.is_empty() && lease_dirs.insert(dir.clone()) {
-                findings.extend(orphaned(dir, &leases));
-            }
         }
         let spans = pools.into_iter().flat_map(|pool| pool.spans);
         claims.extend(spans.map(|span| Claim {
@@ -149,38 +141,25 @@ fn used_up(pool: &Pool, dir: &Path, leases: &BTreeSet<IpAddr>) -> Option<Finding
     (used * 100 >= size.saturating_mul(NEARLY_USED_UP_PERCENT)).then(|| {
         let cause = format!("{used} of the {size} addresses of {} are leased", pool.label);
         let remedy =
-            "free the leases that no pod holds, widen the range, or run fewer pods on this node";
+            "free dead pods' leases with `cni-shim heal`, widen the range, or run fewer pods on this node";
         Finding::new(Id::RangeUsedUp, dir, cause, remedy).error_if(used == size)
     })
 }
 
-fn orphaned(dir: &Path, leases: &BTreeSet<IpAddr>) -> Option<Finding> {
-    let results = BTreeSet::from_iter(libcni::live().map(|it| it.name));
-    let has_cache = libcni::has_cache();
-    let network = dir.file_name()?.to_string_lossy();
-    let is_orphan = |lease: &&IpAddr| {
-        let file = dir.join(lease.to_string());
-        let age = file
-            .metadata()
-            .and_then(|meta| meta.modified())
-            .ok()
-            .and_then(|time| time.elapsed().ok());
-        let Ok(text) = input::read(&file) else { return false };
-        let mut owner = text.split_whitespace();
-        let is_owned = owner.next().is_some_and(|id| {
-            let (exact, part) =
-                (format!("{network}-{id}-{}", owner.next().unwrap_or_default()), format!("-{id}-"));
-            !has_cache
-                || results.contains(&exact)
-                || results.iter().any(|name| name.contains(&part))
-        });
-        !is_owned && age.is_some_and(|age| age > LONGEST_ADD)
+/// The leases of dead pods and those that name no pod, by their directory.
+fn orphaned(node: &Node) -> Vec<Finding> {
+    let mut orphans = BTreeMap::<&Path, BTreeSet<IpAddr>>::new();
+    let empty = node.pods.faults.iter().filter_map(|fault| match fault {
+        Fault::EmptyLease { lease } => Some(lease),
+        _ => None,
+    });
+    for lease in node.pods.leaking().flat_map(|pod| &pod.leases).chain(empty) {
+        orphans.entry(&lease.dir).or_default().insert(lease.address);
+    }
+    let finding = |(dir, addresses): (&Path, BTreeSet<IpAddr>)| {
+        let addresses = some_of(&Vec::from_iter(addresses));
+        let cause = format!("no live attachment has the lease of {addresses}");
+        Finding::new(Id::LeaseOrphaned, dir, cause, "run `cni-shim heal`, which frees such leases")
     };
-    let orphans = Vec::from_iter(leases.iter().filter(is_orphan));
-    (!orphans.is_empty()).then(|| {
-        let cause = format!("no live attachment has the lease of {}", some_of(&orphans));
-        let remedy = "each file here is named after an address and holds a sandbox ID: delete \
-                      those whose ID is absent or not in `crictl pods -q`";
-        Finding::new(Id::LeaseOrphaned, dir, cause, remedy)
-    })
+    orphans.into_iter().map(finding).collect()
 }

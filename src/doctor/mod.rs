@@ -36,6 +36,7 @@ use crate::change;
 use crate::names::PluginName;
 use crate::netconf::{self, ConfFile, Need};
 use crate::node::{self, Runtime};
+use crate::pods;
 use crate::store::Store;
 
 const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
@@ -130,6 +131,9 @@ struct Node {
     files: Vec<ConfFile>,
     given: Vec<Given>,
     host: Result<Host>,
+    /// The needs of the networks that only multus's pods tell of.
+    delegated: Vec<Need>,
+    pods: pods::Diagnosis,
 }
 
 impl Node {
@@ -140,7 +144,7 @@ impl Node {
         let conf_dir = change::conf_dir(conf_dir, &store.state().unwrap_or_default(), user);
         let files =
             conf_dir.as_ref().and_then(|conf_dir| netconf::read_dir(conf_dir, dir, user).ok());
-        Self {
+        let mut node = Self {
             store: store.clone(),
             contents: Contents::read(store),
             runtime,
@@ -148,7 +152,15 @@ impl Node {
             files: files.unwrap_or_default(),
             given: Vec::new(),
             host: Host::read(),
+            delegated: Vec::new(),
+            pods: pods::Diagnosis::default(),
+        };
+        if node.is_real() {
+            let configured = Vec::from_iter(node.needs().map(|(_, need)| need.clone()));
+            node.delegated = pods::delegated_needs(&configured, dir, &node.bin_dirs());
+            node.pods = pods::diagnose(store, &configured, pods::GRACE);
         }
+        node
     }
 
     fn findings(&self) -> Vec<Finding> {
@@ -204,6 +216,7 @@ impl Node {
             .files
             .iter()
             .flat_map(|file| &file.needs)
+            .chain(&self.delegated)
             .map(|need| (Place::from(&need.file), need));
         let given = self
             .given

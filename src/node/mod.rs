@@ -43,6 +43,11 @@ pub fn runtime_variable(name: &str) -> Option<String> {
     pairs.find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
 }
 
+/// The directories in `/proc` of the runtimes' daemons and their supervisors.
+pub fn daemon_dirs() -> Vec<PathBuf> {
+    process::daemons().into_iter().map(|daemon| daemon.dir).collect()
+}
+
 /// The directory that the node's plugins are most likely managed in, or should be.
 pub fn likely_stable_dir() -> PathBuf {
     let Some(runtime) = runtimes(None).into_iter().next() else { return DEFAULT_BIN_DIR.into() };

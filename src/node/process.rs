@@ -7,7 +7,7 @@ use super::input;
 
 pub struct Process {
     /// Its directory in `/proc`.
-    dir: PathBuf,
+    pub dir: PathBuf,
     pub name: String,
     pub args: Vec<String>,
 }

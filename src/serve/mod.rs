@@ -94,7 +94,8 @@ impl<'a> Server<'a> {
             follow::follow(&self.store);
         }
         if errands.sweep
-            && let Err(error) = self.store.sweep(Some(OsStr::from_bytes(self.call.netns).as_ref()))
+            && let Err(error) =
+                crate::pods::sweep(&self.store, OsStr::from_bytes(self.call.netns).as_ref())
         {
             log::warn!("cannot sweep attachment records: {error:#}");
         }

@@ -5,18 +5,16 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use cni_shim_entry::call::Call;
 use cni_shim_entry::layout::ATTACHMENTS;
-use cni_shim_entry::record::{Record, Records};
+use cni_shim_entry::record::{DEL_GRACE, Record, Records};
 use cni_shim_entry::sys::{Access, Errno, File};
 use cni_shim_entry::tally;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use serde::Serialize;
-use serde_json::Value;
 
 use super::Store;
 use super::disk::{self, At};
 use crate::names::{Generation, Time};
-use crate::netconf::Fields;
-use crate::node::libcni;
+use crate::node::libcni::{self, Cached};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Attachment {
@@ -31,10 +29,20 @@ pub struct Attachment {
     pub deleted: Option<Time>,
     /// cni-shim itself failed its ADD.
     pub refused: bool,
+    /// A call that does not go on holds the lock of its record, which therefore cannot be changed.
+    pub locked: bool,
+}
+
+/// The records of one container.
+pub struct RecordFile {
+    pub container: String,
+    /// Those that have expired are among them.
+    pub attachments: Vec<Attachment>,
+    pub is_locked: bool,
 }
 
 impl Attachment {
-    pub fn new(container: &str, record: &Record) -> Self {
+    pub fn new(container: &str, record: &Record, locked: bool) -> Self {
         let text =
             |bytes: &[u8]| (!bytes.is_empty()).then(|| String::from_utf8_lossy(bytes).into());
         Self {
@@ -46,11 +54,17 @@ impl Attachment {
             added: Time(record.added),
             deleted: record.deleted.map(Time),
             refused: record.refused,
+            locked,
         }
     }
 
     pub fn is_live(&self) -> bool {
         self.deleted.is_none()
+    }
+
+    /// Whether its first DEL is so long past that it holds its generation no longer.
+    pub fn has_expired(&self) -> bool {
+        self.deleted.is_some_and(|deleted| Time::now().0.abs_diff(deleted.0) > DEL_GRACE)
     }
 
     /// The pod's name, or else the container's ID.
@@ -75,18 +89,40 @@ impl Store {
 
     /// Every attachment that holds a generation. Only root can list them.
     pub fn attachments(&self) -> Result<Vec<Attachment>> {
-        let now = Time::now().0;
-        let mut attachments = Vec::new();
-        for container in disk::list(&self.path(ATTACHMENTS))? {
-            let records = match self.records(&container, Access::Read) {
-                Err(Errno(libc::ENOENT)) => continue,
-                records => records.at("read", &self.record_path(&container))?,
-            };
-            let current = records.iter().filter(|(_, record)| !record.has_expired(now));
-            let container = container.to_string_lossy();
-            attachments.extend(current.map(|(_, record)| Attachment::new(&container, &record)));
-        }
-        Ok(attachments)
+        let all = self.record_files()?.into_iter().flat_map(|file| file.attachments);
+        Ok(all.filter(|it| !it.has_expired()).collect())
+    }
+
+    pub fn record_files(&self) -> Result<Vec<RecordFile>> {
+        let containers = disk::list(&self.path(ATTACHMENTS))?;
+        containers.iter().filter_map(|it| self.record_file(it.as_ref()).transpose()).collect()
+    }
+
+    pub fn record_file(&self, container: &Path) -> Result<Option<RecordFile>> {
+        let path = self.record_path(container);
+        let open = || File::open_path(&path, Access::Read);
+        // Only the exclusive lock shows a call that has stopped while it was reading.
+        let (records, is_locked) = match Records::lock(Access::Update, open) {
+            Err(Errno::BUSY) => (open().and_then(Records::unlocked), true),
+            records => (records, false),
+        };
+        let records = match records {
+            Err(Errno(libc::ENOENT)) => return Ok(None),
+            records => records.at("read", &path)?,
+        };
+        let container = container.to_string_lossy().into_owned();
+        let attachments =
+            records.iter().map(|(_, it)| Attachment::new(&container, &it, is_locked)).collect();
+        Ok(Some(RecordFile { container, attachments, is_locked }))
+    }
+
+    /// What to tell the operator about a container whose records are locked.
+    pub fn lock_warning(&self, container: &str) -> String {
+        format!(
+            "a stopped or hanging call holds the lock of {}, so that record cannot be changed; \
+             `lslocks` shows the process",
+            self.record_path(container).display()
+        )
     }
 
     /// Moves an attachment to `generation`, if it is still on record.
@@ -103,22 +139,22 @@ impl Store {
     }
 
     /// Gives `generation` the attachments that libcni has cached and that have no record.
-    /// Returns how many of them have one now.
+    /// Returns how many pods among those cached have one now.
     pub fn record_running_pods(&self, generation: Generation) -> usize {
-        let recorded = libcni::all().filter_map(|it| self.record_cached(&it.content, generation));
-        recorded.take(tally::CAP as usize).count()
+        let cached = libcni::all();
+        let recorded = cached.iter().filter(|it| self.record_cached(it, generation).is_some());
+        let containers = recorded.take(tally::CAP as usize).map(|it| &it.pod.container_id);
+        std::collections::BTreeSet::from_iter(containers).len()
     }
 
-    fn record_cached(&self, cached: &Value, generation: Generation) -> Option<()> {
-        let pairs = cached.list("cniArgs").iter();
-        let args =
-            pairs.filter_map(|pair| Some(format!("{}={};", pair[0].as_str()?, pair[1].as_str()?)));
-        let (container, args) = (cached.text("containerId")?, args.collect::<String>());
+    fn record_cached(&self, Cached { pod, .. }: &Cached, generation: Generation) -> Option<()> {
+        let args = String::from_iter(pod.args.iter().map(|(key, value)| format!("{key}={value};")));
+        let container = &pod.container_id;
         let call = Call {
             command: b"ADD",
             container: container.as_bytes(),
-            interface: cached.text("ifName")?.as_bytes(),
-            netns: cached.text("netns").unwrap_or_default().as_bytes(),
+            interface: pod.ifname.as_bytes(),
+            netns: pod.netns.as_bytes(),
             args: args.as_bytes(),
         };
         let records =

@@ -38,6 +38,11 @@ impl Build {
         versions.iter().filter_map(Value::as_str).collect()
     }
 
+    /// Whether it is of the native bundle, which says so in its answer to VERSION.
+    pub fn is_native(&self) -> bool {
+        self.answer["cni-shim.checksConfig"] == true
+    }
+
     pub fn speaks(&self, version: &str) -> bool {
         self.versions().contains(version)
     }

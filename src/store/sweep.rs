@@ -1,11 +1,8 @@
 //! Keeps attachment records bounded.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs;
-use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 
 use anyhow::Result;
 use cni_shim_entry::layout::{ATTACHMENTS, TALLY};
@@ -16,6 +13,7 @@ use cni_shim_entry::tally;
 use super::Store;
 use super::disk::{self, At};
 use crate::names::Time;
+use crate::node::libcni;
 
 /// A sweep that finds more than this makes room, so that the next is not due at once.
 const ROOMY: usize = tally::CAP as usize / 8 * 7;
@@ -28,12 +26,15 @@ struct Survivor {
     container: OsString,
 }
 
+/// Says whether a container's record, though it has not expired, is of no more use.
+pub type IsFinished<'a> = &'a dyn Fn(&str, &Record) -> bool;
+
 impl Store {
-    /// Removes the records that have expired, and the oldest beyond the cap.
+    /// Removes the records that have expired or are finished, and the oldest beyond the cap.
     ///
-    /// A missing netns means nothing to a process that has other mounts than the runtime. So only
-    /// a caller that can see `own_netns` judges those that were recorded in the same directory.
-    pub fn sweep(&self, own_netns: Option<&Path>) -> Result<()> {
+    /// An expired record stays while libcni still lists its container, because it is what shows
+    /// that the DEL keeps failing. It no longer holds a generation.
+    pub fn sweep(&self, is_finished: Option<IsFinished>) -> Result<()> {
         let path = self.path(TALLY);
         let file = disk::open_or_create(&path, disk::PRIVATE_FILE)?;
         if file.try_lock().is_err() {
@@ -43,11 +44,14 @@ impl Store {
         let now = Time::now().0;
         let _ = tally::header(now).map(|header| file.write_all_at(&header, 0));
 
-        let judged_dir = own_netns.filter(|netns| netns.is_absolute() && netns.exists());
-        let judged_dir = judged_dir.and_then(Path::parent);
+        let cached = Vec::from_iter(libcni::files());
+        let is_kept = |container: &str, record: &Record| match record.has_expired(now) {
+            true => cached.iter().any(|file| libcni::is_named_after(file, container)),
+            false => !is_finished.is_some_and(|is_finished| is_finished(container, record)),
+        };
         let containers = disk::list(&self.path(ATTACHMENTS))?.into_iter();
         let mut survivors: Vec<_> =
-            containers.filter_map(|container| self.sweep_one(container, now, judged_dir)).collect();
+            containers.filter_map(|container| self.sweep_one(container, is_kept)).collect();
 
         survivors.sort();
         for evicted in survivors.drain(..survivors.len().saturating_sub(ROOMY)) {
@@ -62,18 +66,12 @@ impl Store {
     fn sweep_one(
         &self,
         container: OsString,
-        now: u64,
-        judged_dir: Option<&Path>,
+        is_kept: impl Fn(&str, &Record) -> bool,
     ) -> Option<Survivor> {
-        let is_netns_gone = |record: &Record| {
-            let netns = Path::new(OsStr::from_bytes(record.netns.as_bytes()));
-            judged_dir.is_some_and(|dir| netns.parent() == Some(dir))
-                && netns.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound)
-        };
         // The file is removed under its lock, so an entry that waits for it will make a new one.
         let records = self.records(&container, Access::Update).ok()?;
         let all = records.iter().map(|(_, record)| record);
-        let kept: Vec<_> = all.filter(|it| !it.has_expired(now) && !is_netns_gone(it)).collect();
+        let kept: Vec<_> = all.filter(|it| is_kept(&container.to_string_lossy(), it)).collect();
         let Some(added) = kept.iter().map(|record| record.added).max() else {
             let _ = fs::remove_file(self.record_path(&container));
             return None;

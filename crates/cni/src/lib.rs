@@ -24,6 +24,10 @@ pub use error::{Code, Context, Error, Result, finish_all};
 pub use outcome::{Dns, Interface, IpConfig, Outcome, Route, parse_cidr};
 pub use version::Version;
 
+/// The key with which `cni-shim heal` asks the native bridge to make a pod's masquerade again,
+/// in place of a CHECK. Any other plugin ignores it.
+pub const RESTORE_KEY: &str = "cni-shim/restore";
+
 /// The file that a runtime would run as the plugin `name`: the first in the directories of
 /// `CNI_PATH`, whether it is executable or not.
 pub fn find_plugin(name: &str, cni_path: &[PathBuf]) -> Option<PathBuf> {

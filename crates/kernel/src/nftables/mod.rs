@@ -14,6 +14,7 @@ mod rule;
 mod ruleset;
 mod set;
 mod support;
+mod summary;
 mod transaction;
 mod watch;
 
@@ -28,10 +29,11 @@ pub use ruleset::{Ruleset, TableFamily};
 pub use set::{Column, Element, Set, Shape};
 pub use support::{Feature, lack_of};
 pub use transaction::Transaction;
+pub use summary::Summary;
 
 use message::Attributes;
 
-const TABLE: &str = "cni_shim";
+pub const TABLE: &str = "cni_shim";
 
 /// The start of any message about the table or something in it: its name is always attribute 1.
 fn in_table() -> Attributes {

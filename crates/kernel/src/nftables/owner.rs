@@ -42,6 +42,11 @@ impl Owner {
         self.word(1)
     }
 
+    /// The network, the container and the interface, each cut short as [`Self::container`] is.
+    pub fn words(&self) -> Option<[&str; 3]> {
+        Some([self.word(0)?, self.word(1)?, self.word(2)?])
+    }
+
     fn word(&self, index: usize) -> Option<&str> {
         self.0.split(' ').nth(index)
     }

@@ -4,8 +4,7 @@
 //! kube-proxy's rules with either can take seconds.
 
 use super::message::{self, Attributes, Message};
-use super::rule::NFTA_RULE_USERDATA;
-use super::{Element, Netfilter};
+use super::{Element, Netfilter, Summary};
 use crate::{Context, Result};
 
 /// The family of a table, as in `table inet NAME`.
@@ -31,14 +30,8 @@ impl Ruleset {
         self.dump(libc::NFT_MSG_GETRULE, family, &[(1, table), (2, chain)])
     }
 
-    pub fn rule_comments(
-        &self,
-        family: TableFamily,
-        table: &str,
-        chain: &str,
-    ) -> Result<Vec<String>> {
-        let rules = self.rules(family, table, chain)?;
-        Ok(rules.iter().filter_map(|rule| message::comment(rule, NFTA_RULE_USERDATA)).collect())
+    pub fn summaries(&self, family: TableFamily, table: &str, chain: &str) -> Result<Vec<Summary>> {
+        Ok(self.rules(family, table, chain)?.iter().map(|rule| Summary::of(rule)).collect())
     }
 
     pub fn elements(&self, family: TableFamily, table: &str, set: &str) -> Result<Vec<Element>> {

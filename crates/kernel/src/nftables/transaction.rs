@@ -77,9 +77,10 @@ impl<'a> Transaction<'a> {
         }
     }
 
-    /// Stages the deletion of the table, if it exists and no attachment has anything in it, and
-    /// returns whether it did. That takes the loopback guard too, so turn `route_localnet` off first.
-    pub fn delete_table_if_unused(&mut self) -> netlink::Result<bool> {
+    /// Stages the deletion of the table, if it exists and every owner of an element in it is
+    /// `gone`, and returns whether it did. That takes the loopback guard too, so turn
+    /// `route_localnet` off first.
+    pub fn delete_table_if_unused(&mut self, gone: impl Fn(&super::Owner) -> bool) -> netlink::Result<bool> {
         const NFTA_NAME: u16 = 2;
         let table = |kind| Message::nftables(kind, in_table());
         let name =
@@ -87,7 +88,7 @@ impl<'a> Transaction<'a> {
         for set in self.dump(&table(libc::NFT_MSG_GETSET), name)? {
             let listing = in_table().text(NFTA_NAME, &set);
             let listing = Message::nftables(libc::NFT_MSG_GETSETELEM, listing);
-            if !self.dump(&listing, Element::parse)?.is_empty() {
+            if !self.dump(&listing, Element::parse)?.iter().all(|element| gone(&element.owner)) {
                 return Ok(false);
             }
         }

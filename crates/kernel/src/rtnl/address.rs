@@ -8,7 +8,7 @@ use super::{CREATE_NEW, Link, Rtnl, family_of, read_ip, read_u32};
 use crate::netlink::{attribute, tolerate};
 use crate::{Context, Result};
 
-const HEADER_LEN: usize = 8;
+pub(super) const HEADER_LEN: usize = 8;
 
 #[derive(Debug)]
 pub struct Address {
@@ -28,7 +28,7 @@ impl Address {
         self.flags.contains(AddressHeaderFlags::Dadfailed)
     }
 
-    fn parse(payload: &[u8]) -> Option<Self> {
+    pub(super) fn parse(payload: &[u8]) -> Option<Self> {
         let link = read_u32(payload, 4)?;
         let ([_family, prefix, flags, ..], rest) = payload.split_first_chunk::<HEADER_LEN>()?;
         let ip = attribute(rest, libc::IFA_LOCAL).or_else(|| attribute(rest, libc::IFA_ADDRESS))?;

@@ -29,6 +29,8 @@ pub struct Link {
     pub master: Option<u32>,
     /// The other end of a veth, by its index in its own namespace.
     pub peer: Option<u32>,
+    /// The ID by which this namespace knows the one that the link leads to, if that is another.
+    pub peer_netns: Option<i32>,
     flags: LinkFlags,
 }
 
@@ -61,6 +63,7 @@ impl Link {
                 libc::IFLA_MTU => link.mtu = read_u32(value, 0)?,
                 libc::IFLA_MASTER => link.master = read_u32(value, 0),
                 libc::IFLA_LINK => link.peer = read_u32(value, 0),
+                libc::IFLA_LINK_NETNSID => link.peer_netns = super::peers::read_id(value),
                 libc::IFLA_LINKINFO => {
                     link.kind = attribute(value, libc::IFLA_INFO_KIND).map(text).unwrap_or_default()
                 }

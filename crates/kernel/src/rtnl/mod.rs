@@ -2,6 +2,7 @@
 
 mod address;
 mod link;
+mod peers;
 mod removal;
 mod route;
 mod tc;

@@ -53,6 +53,9 @@ impl Plugin for Bridge {
 
     fn check(&self, call: &Call, attachment: &Attachment) -> Result<()> {
         let config = Config::new(call)?;
+        if config.ip_masq && call.config[cni_shim_cni::RESTORE_KEY] == true {
+            return masquerade::add(call, attachment, &call.required_prev_result()?);
+        }
         forward_to_ipam(Verb::Check(attachment), call)?;
         let reported = call.required_prev_result()?;
         check::verify(&config, attachment, &reported)?;

@@ -1,0 +1,60 @@
+//! `cni-shim heal`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::args::Changing;
+use super::{Context, Exit, Report};
+use crate::heal::{self, Options, Outcome};
+use crate::text;
+
+/// The text shows this many items of one kind and outcome. The JSON has them all.
+const SHOWN: usize = 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Leave a dead pod to the runtime until its newest file is this old
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
+    grace: Duration,
+
+    #[command(flatten)]
+    flags: Changing,
+}
+
+pub fn run(context: &Context, Args { grace, flags }: Args) -> Result<Exit> {
+    let store = &context.store()?;
+    let options = Options { store, needs: &context.needs(store), grace, dry_run: flags.dry_run };
+    let report = heal::run(&options, Vec::new())?;
+    context.show(&report)?;
+    let has_unrepaired = report.items.iter().any(|it| it.remains && it.outcome != Outcome::Due);
+    Ok(match flags.exit(report.changed) {
+        Exit::Done if has_unrepaired => Exit::Failed,
+        exit => exit,
+    })
+}
+
+impl Report for heal::Report {
+    fn lines(&self) -> Vec<String> {
+        let mut lines = vec![format!("Stable directory: {}", self.dir.display())];
+        for alike in self.items.chunk_by(|a, b| (a.kind, a.outcome) == (b.kind, b.outcome)) {
+            lines.extend(alike.iter().take(SHOWN).map(ToString::to_string));
+            if let more @ 1.. = alike.len().saturating_sub(SHOWN) {
+                lines.push(format!("  and {more} more of the kind; --json lists them all"));
+            }
+        }
+        let count = |outcome| self.items.iter().filter(|it| it.outcome == outcome).count();
+        let mut last = match (count(Outcome::Done), count(Outcome::Due)) {
+            (0, 0) if self.healthy => "Nothing to do".into(),
+            (0, 0) => "Nothing was repaired".into(),
+            (done, 0) => format!("Done; made {}", text::count(done, "repair")),
+            (_, due) => format!("Dry run: would make {}", text::count(due, "repair")),
+        };
+        let faults = self.items.iter().filter(|it| it.remains && it.outcome != Outcome::Due);
+        if let remaining @ 1.. = faults.count() {
+            last += &format!("; {} left", text::count(remaining, "fault"));
+        }
+        lines.push(last);
+        lines
+    }
+}

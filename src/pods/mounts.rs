@@ -1,0 +1,133 @@
+//! The network namespaces that are mounted, as the container runtime sees them.
+//!
+//! A caller in a container or under systemd's sandboxing has other mounts than the runtime, so a
+//! path that is missing for it proves nothing. The runtime's own table in `/proc` does.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::node;
+
+/// The inode of the PID namespace that the kernel starts with.
+const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+/// Whose mounts were read.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Witness {
+    /// A runtime's daemon, or the machine's own first process.
+    Node,
+    /// The first process of a PID namespace in which no runtime runs. That is a node in a
+    /// container after its runtime has stopped, or else just a container.
+    ContainerInit,
+    /// The node's processes are hidden, or are in another network namespace than this one.
+    Nobody,
+}
+
+pub struct Mounts {
+    pub witness: Witness,
+    /// Each namespace's mount point, with the directory in `/proc` of a process that has it.
+    namespaces: BTreeMap<PathBuf, PathBuf>,
+}
+
+/// A line of `mountinfo`.
+struct Mount<'a> {
+    /// What is mounted: a directory of the file system, or `net:[INODE]`.
+    root: &'a str,
+    point: PathBuf,
+}
+
+impl Mounts {
+    pub fn read() -> Self {
+        let (init, own) = (Path::new("/proc/1"), Path::new("/proc/self"));
+        let inode = |path: &Path| path.metadata().ok().map(|it| it.ino());
+        let (runtimes, own_network) = (node::daemon_dirs(), inode(&own.join("net/dev")));
+        let mut namespaces = BTreeMap::new();
+        let mut witnesses = Vec::new();
+        for process in runtimes.iter().map(PathBuf::as_path).chain([init, own]) {
+            let Ok(table) = fs::read(process.join("mountinfo")) else { continue };
+            let table = String::from_utf8_lossy(&table);
+            for mount in parse(&table).filter(|mount| mount.root.starts_with("net:[")) {
+                namespaces.entry(mount.point).or_insert_with(|| process.to_owned());
+            }
+            // Unlike `ns/net`, this file can be examined with no privilege.
+            if inode(&process.join("net/dev")).is_some_and(|it| Some(it) == own_network) {
+                witnesses.push((process, is_state_borrowed(&table)));
+            }
+        }
+
+        let is_machine = inode(&own.join("ns/pid")) == Some(FIRST_PID_NAMESPACE);
+        let is_init = fs::read_link(own).is_ok_and(|pid| pid == Path::new("1"));
+        let witness = match witnesses.first() {
+            Some((first, _)) if runtimes.iter().any(|runtime| runtime == first) => Witness::Node,
+            _ if !runtimes.is_empty() => Witness::Nobody,
+            Some((first, _)) if *first == init && is_machine => Witness::Node,
+            Some((first, false)) if *first == init && !is_init => Witness::ContainerInit,
+            _ => Witness::Nobody,
+        };
+        Self { witness, namespaces }
+    }
+
+    /// A path by which the namespace that a runtime calls `netns` may be opened, if it is mounted.
+    pub fn find(&self, netns: &Path) -> Option<PathBuf> {
+        // The table has real paths, and /var/run is a link that this process may lack.
+        let in_run = netns.strip_prefix("/var/run").map(|rest| Path::new("/run").join(rest));
+        let resolved = || Some(netns.parent()?.canonicalize().ok()?.join(netns.file_name()?));
+        let mount = (self.namespaces.get_key_value(netns))
+            .or_else(|| self.namespaces.get_key_value(&in_run.ok()?))
+            .or_else(|| self.namespaces.get_key_value(&resolved()?))?;
+        Some(through(mount))
+    }
+
+    /// A path to each mounted namespace.
+    pub fn all(&self) -> impl Iterator<Item = PathBuf> {
+        self.namespaces.iter().map(through)
+    }
+}
+
+/// The mount point itself if this process has the mount, and otherwise the way through `/proc`.
+fn through((point, process): (&PathBuf, &PathBuf)) -> PathBuf {
+    let device = |path: &Path| path.metadata().ok().map(|it| it.dev());
+    if device(point) == device("/proc/self/ns/net".as_ref()) {
+        return point.clone();
+    }
+    process.join("root").join(point.strip_prefix("/").unwrap_or(point))
+}
+
+/// Whether `/var/lib/cni` comes from a bind mount, as it does in a pod with a hostPath volume.
+fn is_state_borrowed(table: &str) -> bool {
+    let above = parse(table).filter(|mount| Path::new("/var/lib/cni").starts_with(&mount.point));
+    above.max_by_key(|mount| mount.point.as_os_str().len()).is_some_and(|mount| mount.root != "/")
+}
+
+fn parse(table: &str) -> impl Iterator<Item = Mount<'_>> {
+    table.lines().filter_map(|line| {
+        let mut fields = line.split(' ').skip(3);
+        let (root, point) = (fields.next()?, fields.next()?);
+        let escapes = [(r"\040", " "), (r"\011", "\t"), (r"\012", "\n"), (r"\134", r"\")];
+        let point = match point.contains('\\') {
+            true => escapes.iter().fold(point.to_owned(), |it, (from, to)| it.replace(from, to)),
+            false => point.to_owned(),
+        };
+        Some(Mount { root, point: point.into() })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_path_volume_is_borrowed_and_a_disk_of_its_own_is_not() {
+        let root = "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n";
+        assert!(!is_state_borrowed(&format!("{root}2 1 8:2 / /var rw - ext4 /dev/sda2 rw")));
+        assert!(is_state_borrowed(&format!("{root}2 1 8:3 /var/lib /var/lib rw - ext4 /dev/b rw")));
+    }
+
+    #[test]
+    fn a_mount_point_can_hold_a_space() {
+        let mount = parse(r"5 1 0:4 net:[4026532] /run/netns/a\040b rw - nsfs nsfs rw").next();
+        assert_eq!(mount.unwrap().point, Path::new("/run/netns/a b"));
+    }
+}

@@ -1,0 +1,192 @@
+//! The network namespaces around the node, and what is in them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use cni_shim_kernel::netns::Netns;
+use cni_shim_kernel::rtnl::{Link, Rtnl};
+use ipnetwork::IpNetwork;
+
+use super::calls;
+use super::mounts::{Mounts, Witness};
+
+/// A namespace other than the node's own.
+#[derive(Default)]
+pub struct Namespace {
+    /// Its interfaces, if this process could enter it.
+    pub links: Option<Vec<Link>>,
+    /// Its addresses but for loopback and link-local ones, if they could be read.
+    pub addresses: Option<Vec<IpAddr>>,
+    /// The node's links that lead to it.
+    pub host_links: Vec<String>,
+    /// The subnets of the bridges that those links are ports of.
+    pub subnets: Vec<IpNetwork>,
+}
+
+impl Namespace {
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses.as_ref().is_some_and(|all| all.contains(&address))
+    }
+
+    /// Whether it has an interface that leads out of it, as a veth or a macvlan does.
+    pub fn is_connected(&self) -> bool {
+        !self.host_links.is_empty() || self.links.iter().flatten().any(|it| it.peer_netns.is_some())
+    }
+}
+
+/// What is at the path that a runtime gave for a namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Found {
+    /// The namespace at this index of [`Namespaces::all`].
+    Namespace(usize),
+    /// This process may not look.
+    Unknown,
+    /// The file that is left when a namespace is unmounted, or the node's own namespace.
+    OtherFile,
+    Nothing,
+}
+
+#[derive(Default)]
+pub struct Namespaces {
+    pub all: Vec<Namespace>,
+    pub host_links: Vec<Link>,
+    pub host_addresses: Vec<IpAddr>,
+    /// Why a namespace that was not found may still exist, if that is so.
+    pub blindness: Option<&'static str>,
+    by_path: BTreeMap<String, Found>,
+}
+
+impl Namespaces {
+    /// Reads the namespaces at `paths`, and every other that a mount, a process or a link leads to.
+    pub fn read<'a>(paths: impl Iterator<Item = &'a str>) -> Self {
+        let mounts = Mounts::read();
+        let Ok(mut reader) = Reader::start() else {
+            return Self {
+                blindness: Some("the node's links cannot be listed"),
+                ..Self::default()
+            };
+        };
+        for path in BTreeSet::from_iter(paths) {
+            let found = match (reader.visit(path.as_ref()), mounts.find(path.as_ref())) {
+                (found @ Found::Namespace(_), _) | (found, None) => found,
+                (_, Some(mounted)) => reader.visit(&mounted).min(Found::Unknown),
+            };
+            reader.found.by_path.insert(path.into(), found);
+        }
+        let of_processes = calls::processes().map(|(_, dir)| dir.join("ns/net"));
+        for path in mounts.all().chain(of_processes) {
+            reader.visit(&path);
+        }
+        let has_hidden = reader.follow_links();
+
+        let is_blind = match mounts.witness {
+            Witness::Node => false,
+            Witness::ContainerInit => has_hidden,
+            Witness::Nobody => true,
+        };
+        let blindness = "this process cannot see the runtime's namespaces; run it on the node \
+                         itself, or with --root from a pod with hostNetwork";
+        Self { blindness: is_blind.then_some(blindness), ..reader.found }
+    }
+
+    pub fn at(&self, path: &str) -> Found {
+        self.by_path.get(path).copied().unwrap_or(Found::Unknown)
+    }
+}
+
+struct Reader {
+    host: Rtnl,
+    /// The addresses of the node's links, each with the link's index.
+    host_subnets: Vec<(u32, IpNetwork)>,
+    by_inode: BTreeMap<(u64, u64), Found>,
+    /// By the ID under which the node's links know a namespace.
+    by_id: BTreeMap<i32, usize>,
+    found: Namespaces,
+}
+
+impl Reader {
+    fn start() -> anyhow::Result<Self> {
+        let host = Rtnl::open()?;
+        // Listing the links is what gives their peers' namespaces an ID.
+        let host_links = host.links()?;
+        let host_subnets =
+            Vec::from_iter(host.all_addresses()?.iter().map(|it| (it.link, it.cidr)));
+        let host_addresses = host_subnets.iter().map(|(_, subnet)| subnet.ip()).collect();
+        let own = Path::new("/proc/self/ns/net").metadata()?;
+        Ok(Self {
+            host,
+            host_subnets,
+            by_inode: BTreeMap::from([((own.dev(), own.ino()), Found::OtherFile)]),
+            by_id: BTreeMap::new(),
+            found: Namespaces { host_links, host_addresses, ..Namespaces::default() },
+        })
+    }
+
+    fn visit(&mut self, path: &Path) -> Found {
+        let inode = match path.metadata() {
+            Ok(file) => (file.dev(), file.ino()),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Found::Nothing,
+            Err(_) => return Found::Unknown,
+        };
+        if let Some(known) = self.by_inode.get(&inode) {
+            return *known;
+        }
+        let netns = match Netns::open_if_alive(&path.to_string_lossy()) {
+            Ok(Some(netns)) => netns,
+            Ok(None) => return Found::OtherFile,
+            Err(_) => return Found::Unknown,
+        };
+        let mut namespace = Namespace::default();
+        if let Ok(inside) = netns.enter(Rtnl::open) {
+            namespace.links = inside.links().ok();
+            let addresses = inside.all_addresses().ok();
+            namespace.addresses = addresses.map(|all| of_pods(all.iter().map(|it| it.cidr)));
+        }
+        let index = self.found.all.len();
+        self.found.all.push(namespace);
+        self.by_id.extend(self.host.id_of(&netns).ok().flatten().map(|id| (id, index)));
+        self.by_inode.insert(inode, Found::Namespace(index));
+        Found::Namespace(index)
+    }
+
+    /// Notes where each of the node's links leads. Returns whether one leads to a namespace that
+    /// no path led to.
+    fn follow_links(&mut self) -> bool {
+        let Namespaces { all, host_links, .. } = &mut self.found;
+        let visited = all.len();
+        for link in host_links.iter() {
+            let Some(id) = link.peer_netns else { continue };
+            let known = self.by_id.get(&id).copied();
+            let mut addresses = known.and_then(|index| all[index].addresses.clone());
+            if addresses.is_none() {
+                match self.host.addresses_behind(id) {
+                    // The kernel is taking the namespace down, and the link will go with it.
+                    Ok(None) => continue,
+                    Ok(Some(found)) => addresses = Some(of_pods(found.iter().map(|it| it.cidr))),
+                    Err(_) => {}
+                }
+            }
+            let index = known.unwrap_or_else(|| {
+                all.push(Namespace::default());
+                *self.by_id.entry(id).or_insert(all.len() - 1)
+            });
+            let of_bridge = self.host_subnets.iter().filter(|(it, _)| Some(*it) == link.master);
+            all[index].subnets.extend(of_bridge.map(|(_, subnet)| *subnet));
+            all[index].host_links.push(link.name.clone());
+            all[index].addresses = addresses;
+        }
+        all.len() > visited
+    }
+}
+
+/// Leaves out the addresses that an interface has with no help from IPAM.
+fn of_pods(addresses: impl Iterator<Item = IpNetwork>) -> Vec<IpAddr> {
+    let is_automatic = |address: &IpAddr| match address {
+        IpAddr::V4(address) => address.is_loopback(),
+        IpAddr::V6(address) => address.is_loopback() || address.is_unicast_link_local(),
+    };
+    addresses.map(|it| it.ip()).filter(|it| !is_automatic(it)).collect()
+}
