@@ -22,7 +22,6 @@ const BANNER_TIMEOUT: Duration = Duration::from_secs(2);
 /// The answer is kept in every manifest. Real ones have a hundred bytes.
 const ANSWER_MAX: usize = 16 << 10;
 
-
 /// A failure that a busy machine could have caused, and that so proves nothing about the program.
 #[derive(Debug)]
 pub struct Inconclusive(String);

@@ -93,7 +93,7 @@ impl Writer<'_> {
             }
         }
         if let Some((count @ 1.., number)) = self.inherited {
-            let count = text::count(count, "attachment");
+            let count = text::count(count, "pod");
             self.remarks
                 .note(format!("{count} from before cni-shim will keep generation {number}"));
         }

@@ -14,7 +14,7 @@ use super::snapshot::{Occupant, Program};
 use super::{Change, Pruning};
 use crate::names::{BundleId, Generation, PluginName};
 use crate::source::Skipped;
-use crate::store::attachments::Attachment;
+use crate::store::attachments::{Attachment, count_pods};
 use crate::text;
 
 #[derive(Debug, Serialize)]
@@ -69,6 +69,8 @@ pub struct Uninstalled {
     pub removed: Vec<PluginName>,
     /// Names that k3s bundles, and will not update because they are regular files.
     pub not_updated_by_k3s: Vec<PluginName>,
+    /// The native plugins' nftables table went too, since no pod needed it.
+    pub removed_native_table: bool,
     pub warnings: Vec<String>,
 }
 
@@ -80,6 +82,7 @@ pub struct Released {
     pub generation: Option<Generation>,
     /// Each with the generation that it held.
     pub released: Vec<Attachment>,
+    pub warnings: Vec<String>,
 }
 
 impl Change {
@@ -245,6 +248,7 @@ impl Change {
             dry_run: self.dry_run,
             generation: self.snapshot.store.state.active,
             released: self.target.released.clone(),
+            warnings: self.target.remarks.warnings.clone(),
         }
     }
 }
@@ -267,8 +271,8 @@ pub(super) fn log(change: &Change) {
         log::info!("{dir}: installed cni-shim {}", env!("CARGO_PKG_VERSION"));
     }
     outcome.repaired.iter().for_each(|repair| log::info!("{dir}: repaired {repair}"));
-    if let (count @ 1.., Some(active)) = (target.released.len(), state.active) {
-        log::info!("{dir}: released {} to generation {active}", text::count(count, "attachment"));
+    if let (false, Some(active)) = (target.released.is_empty(), state.active) {
+        log::info!("{dir}: released {} to generation {active}", count_pods(&target.released));
     }
     if matches!(ops.last(), Some(Op::RemoveStore)) {
         log::info!("{dir}: uninstalled");

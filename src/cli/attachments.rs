@@ -14,7 +14,7 @@ use crate::change::report::Released;
 use crate::change::{Chosen, Request};
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::pods::{Builds, Pod, PodId, Pods, Stage, State};
-use crate::store::attachments::Attachment;
+use crate::store::attachments::{Attachment, count_pods};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -265,9 +265,12 @@ impl Report for Listing {
 }
 
 impl Report for Released {
+    fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
     fn lines(&self) -> Vec<String> {
-        let (count, generation) =
-            (text::count(self.released.len(), "attachment"), text::list(self.generation));
+        let (count, generation) = (count_pods(&self.released), text::list(self.generation));
         let mut lines = vec![format!("Stable directory: {}", self.dir.display())];
         lines.extend(table(&self.released).into_iter().filter(|_| self.changed));
         lines.push(match (self.changed, self.dry_run) {

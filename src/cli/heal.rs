@@ -25,7 +25,7 @@ pub struct Args {
 pub fn run(context: &Context, Args { grace, flags }: Args) -> Result<Exit> {
     let store = &context.store()?;
     let options = Options { store, needs: &context.needs(store), grace, dry_run: flags.dry_run };
-    let report = heal::run(&options, Vec::new())?;
+    let report = heal::run(&options, &context.own_path)?;
     context.show(&report)?;
     let has_unrepaired = report.items.iter().any(|it| it.remains && it.outcome != Outcome::Due);
     Ok(match flags.exit(report.changed) {

@@ -123,9 +123,8 @@ impl Context {
     fn needs(&self, store: &Store) -> Vec<crate::netconf::Need> {
         let (runtime, state) = (node::runtime_using(&self.dir), store.state().unwrap_or_default());
         let conf_dir = crate::change::conf_dir(self.conf_dir.as_ref(), &state, runtime.as_ref());
-        conf_dir
-            .map(|it| crate::netconf::needs(&it, &self.dir, runtime.as_ref()))
-            .unwrap_or_default()
+        let read = |it: PathBuf| crate::netconf::read_dir(&it, &self.dir, runtime.as_ref()).ok();
+        conf_dir.and_then(read).into_iter().flatten().flat_map(|file| file.needs).collect()
     }
 
     /// Prints a command's result, as text or as JSON.

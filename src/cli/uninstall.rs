@@ -6,10 +6,20 @@ use super::args::Checked;
 use super::{Context, Exit, Report, change};
 use crate::change::Request;
 use crate::change::report::Uninstalled;
-use crate::text;
+use crate::{heal, pods, text};
 
 pub fn run(context: &Context, flags: Checked) -> Result<Exit> {
-    let outcome = change::make(context, flags, &Request::Uninstall)?.uninstalled();
+    let store = &context.store()?;
+    let needs = &context.needs(store);
+    let mut outcome = change::make(context, flags, &Request::Uninstall)?.uninstalled();
+    let (grace, dry_run) = (pods::GRACE, flags.changing.dry_run);
+    let retire = || heal::retire_native_table(&heal::Options { store, needs, grace, dry_run });
+    match outcome.changed.then(retire).flatten() {
+        Some(item) if item.outcome == heal::Outcome::Failed => {
+            outcome.warnings.push(item.to_string())
+        }
+        item => outcome.removed_native_table = item.is_some(),
+    }
     context.show(&outcome)?;
     Ok(flags.changing.exit(outcome.changed))
 }
@@ -28,6 +38,8 @@ impl Report for Uninstalled {
             lines.push("Dry run: this is what would happen".into());
         }
         lines.extend(groups.map(|(what, names)| format!("{what}: {}", text::list(*names))));
+        let table = "Also removed: the native plugins' nftables table, which no pod needs";
+        lines.extend(self.removed_native_table.then(|| table.into()));
         lines.push(String::from(match (self.changed, self.dry_run) {
             (false, _) => "Nothing to do; cni-shim is not installed there",
             (true, false) => "Done; cni-shim is uninstalled",

@@ -27,10 +27,15 @@ const WORKERS: usize = 8;
 const CNI_VERSION: &str = "0.4.0";
 
 pub fn dead_pods(options: &Options, diagnosis: &Diagnosis) -> Vec<Item> {
-    let item = |pod: &Pod| Item::due(Subject::DeadPod, format!("free {}", holdings(pod)), &pod.reason).about(&pod.id);
-    let (recent, due): (Vec<_>, Vec<_>) = diagnosis.leaking().partition(|pod| pod.is_recent(options.grace));
+    let item = |pod: &Pod| {
+        Item::due(Subject::DeadPod, format!("free {}", holdings(pod)), &pod.reason).about(&pod.id)
+    };
+    let (recent, due): (Vec<_>, Vec<_>) =
+        diagnosis.leaking().partition(|pod| pod.is_recent(options.grace));
     let grace = humantime::format_duration(options.grace);
-    let why = format!("it is dead, but within the grace of {grace}, in which the runtime may send its DEL");
+    let why = format!(
+        "it is dead, but within the grace of {grace}, in which the runtime may send its DEL"
+    );
     let mut items = Vec::from_iter(recent.into_iter().map(|pod| item(pod).left(&why)));
     if options.dry_run || due.is_empty() {
         items.extend(due.into_iter().map(item));
@@ -47,7 +52,11 @@ pub fn dead_pods(options: &Options, diagnosis: &Diagnosis) -> Vec<Item> {
     }
     let mut pods = if rest.is_empty() { pods } else { options.read_pods() };
     // With no native plugin left, as after k3s-uninstall.sh, its rules can go only with the table.
-    if due.iter().filter_map(|pod| pods.get(&pod.id.container)).flat_map(|pod| &pod.rules).any(|it| it.backend == Backend::Native)
+    if due
+        .iter()
+        .filter_map(|pod| pods.get(&pod.id.container))
+        .flat_map(|pod| &pod.rules)
+        .any(|it| it.backend == Backend::Native)
         && let Some(retired) = table::retire(options, &pods)
     {
         items.push(retired);
@@ -56,7 +65,8 @@ pub fn dead_pods(options: &Options, diagnosis: &Diagnosis) -> Vec<Item> {
 
     // What counts is whether anything is left: a DEL can fail after it has done its work.
     items.extend(due.into_iter().map(|pod| {
-        let left = pods.get(&pod.id.container).filter(|it| it.state == State::Dead && it.holds_anything());
+        let left =
+            pods.get(&pod.id.container).filter(|it| it.state == State::Dead && it.holds_anything());
         let error = |left: &Pod| {
             let silent = || anyhow!("the plugins left {} in place", holdings(left));
             errors.remove(&pod.id.container).unwrap_or_else(silent)
@@ -68,7 +78,10 @@ pub fn dead_pods(options: &Options, diagnosis: &Diagnosis) -> Vec<Item> {
 
 /// Returns the errors, by container. A pod whose files have changed since it was judged is passed
 /// over: the runtime has sent its DEL, and may be using its ID again.
-fn in_parallel(pods: &[&Pod], work: impl Fn(&Pod) -> Result<()> + Sync) -> BTreeMap<String, anyhow::Error> {
+fn in_parallel(
+    pods: &[&Pod],
+    work: impl Fn(&Pod) -> Result<()> + Sync,
+) -> BTreeMap<String, anyhow::Error> {
     let share = |worker: usize| {
         let own = pods.iter().skip(worker).step_by(WORKERS).filter(|pod| !pod.has_changed());
         Vec::from_iter(own.filter_map(|pod| Some((pod.id.container.clone(), work(pod).err()?))))
@@ -110,7 +123,11 @@ fn own_result(cached: &Cached, pod: &Pod, pods: &Pods) -> Option<Value> {
 /// The leases go last. While one stands, no new pod gets the address that a stale rule leads to.
 fn free_pieces(plugins: &Plugins, pod: &Pod, pods: &Pods) -> Result<()> {
     let owners = BTreeSet::from_iter(pod.rules.iter().map(|it| (it.kind, it.backend, &it.owner)));
-    let mut results = Vec::from_iter(owners.into_iter().map(|(kind, backend, owner)| remove_rules(plugins, pod, kind, backend, owner)));
+    let mut results = Vec::from_iter(
+        owners
+            .into_iter()
+            .map(|(kind, backend, owner)| remove_rules(plugins, pod, kind, backend, owner)),
+    );
     for lease in &pod.leases {
         // If these fail, nothing on the node will lead to them again. They only cost memory.
         let _ = remove_by_lease(plugins, pod, pods, lease);
@@ -123,9 +140,16 @@ fn free_pieces(plugins: &Plugins, pod: &Pod, pods: &Pods) -> Result<()> {
 }
 
 /// Plugins remove rules by their owner, so the rest of the request can be made up.
-fn remove_rules(plugins: &Plugins, pod: &Pod, kind: RuleKind, backend: Backend, owner: &Owner) -> Result<()> {
+fn remove_rules(
+    plugins: &Plugins,
+    pod: &Pod,
+    kind: RuleKind,
+    backend: Backend,
+    owner: &Owner,
+) -> Result<()> {
     // Upstream's nftables hostPorts name no network, and its iptables rules no interface.
-    let or = |text: &str, default: &str| if text.is_empty() { default.into() } else { text.to_owned() };
+    let or =
+        |text: &str, default: &str| if text.is_empty() { default.into() } else { text.to_owned() };
     let (network, interface) = (or(&owner.network, "any"), or(&owner.interface, "eth0"));
     let mut call = call_for(pod, &interface);
     let mut _stand_in = None;
@@ -156,14 +180,21 @@ fn remove_rules(plugins: &Plugins, pod: &Pod, kind: RuleKind, backend: Backend, 
 /// Removes what names no container, and can be found only from the lease: the firewall plugin's
 /// rules for the address, and bandwidth's link.
 fn remove_by_lease(plugins: &Plugins, pod: &Pod, pods: &Pods, lease: &Lease) -> Result<()> {
-    let (network, call) = (lease.network(), call_for(pod, lease.interface.as_deref().unwrap_or("eth0")));
-    let del = |config, result: Option<&Value>| plugins.as_runtime().del(&list_of(&network, config), &call, result);
+    let (network, call) =
+        (lease.network(), call_for(pod, lease.interface.as_deref().unwrap_or("eth0")));
+    let del = |config, result: Option<&Value>| {
+        plugins.as_runtime().del(&list_of(&network, config), &call, result)
+    };
     if pods.forwarded.as_ref().is_some_and(|all| all.contains(&lease.address))
         && pods.is_only_user(pod, &network, lease.address)
     {
-        del(json!({"type": "firewall", "backend": "iptables"}), Some(&result_with(lease.address)?))?;
+        del(
+            json!({"type": "firewall", "backend": "iptables"}),
+            Some(&result_with(lease.address)?),
+        )?;
     }
-    let hash = Call::new(json!({"name": network, "cniVersion": CNI_VERSION}), Version::V0_4_0)?.container_hash(&call.container_id);
+    let hash = Call::new(json!({"name": network, "cniVersion": CNI_VERSION}), Version::V0_4_0)?
+        .container_hash(&call.container_id);
     if pods.host_links.contains(&format!("bwp{hash:.12}")) {
         del(json!({"type": "bandwidth"}), None)?;
     }
@@ -180,11 +211,20 @@ pub fn release(lease: &Lease) -> Result<()> {
 }
 
 fn call_for(pod: &Pod, interface: &str) -> caller::Pod {
-    caller::Pod { container_id: pod.id.container.clone(), ifname: interface.into(), ..caller::Pod::default() }
+    caller::Pod {
+        container_id: pod.id.container.clone(),
+        ifname: interface.into(),
+        ..caller::Pod::default()
+    }
 }
 
 fn list_of(network: &str, plugin: Value) -> List {
-    List { name: network.into(), cni_version: CNI_VERSION.into(), plugins: vec![plugin], ..List::default() }
+    List {
+        name: network.into(),
+        cni_version: CNI_VERSION.into(),
+        plugins: vec![plugin],
+        ..List::default()
+    }
 }
 
 fn result_with(address: IpAddr) -> Result<Value> {

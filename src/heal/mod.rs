@@ -3,12 +3,13 @@
 //! [`crate::pods::diagnose`] says what is wrong, and nothing here judges a pod again. Each repair
 //! leaves the evidence of its own need until last, so a run that is killed is finished by the next.
 
+mod directory;
 mod free;
 mod plugins;
 mod report;
 mod restore;
 mod stand_in;
-pub mod table;
+mod table;
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -52,10 +53,15 @@ impl Options<'_> {
     }
 }
 
-/// `items` are the repairs that the caller has made before, such as that of the stable directory.
-pub fn run(options: &Options, mut items: Vec<Item>) -> Result<Report> {
-    ensure!(geteuid().is_root(), "only root can see and repair what pods hold; run cni-shim as root");
+/// `own_path` is the running `cni-shim`.
+pub fn run(options: &Options, own_path: &Path) -> Result<Report> {
+    ensure!(
+        geteuid().is_root(),
+        "only root can see and repair what pods hold; run cni-shim as root"
+    );
     let _turn = (!options.dry_run).then(take_turn).transpose()?;
+    // The plugins must work before they can repair anything.
+    let mut items = directory::sync(options, own_path);
     let mut diagnosis = options.diagnose();
 
     let start = items.len();
@@ -69,6 +75,11 @@ pub fn run(options: &Options, mut items: Vec<Item>) -> Result<Report> {
     items.extend(table::retire(options, &diagnosis.pods));
     items.extend(unsure(&diagnosis.pods));
     Ok(Report::new(options.store.dir().into(), options.dry_run, items))
+}
+
+/// The one repair that `uninstall` makes: it removes the native table if no pod needs it.
+pub fn retire_native_table(options: &Options) -> Option<Item> {
+    table::retire(options, &options.read_pods())
 }
 
 /// Two runs at once could both add a rule.
@@ -85,12 +96,20 @@ fn clear_file(options: &Options, fault: &Fault) -> Option<Item> {
     match fault {
         Fault::EmptyLease { lease } => {
             let what = format!("free the address {} on {}", lease.address, lease.network());
-            let item = Item::due(Subject::EmptyLease, what, "its lease is empty, and nothing has the address");
+            let item = Item::due(
+                Subject::EmptyLease,
+                what,
+                "its lease is empty, and nothing has the address",
+            );
             Some(options.attempt(item, || free::release(lease)))
         }
         Fault::EmptyFile { path } => {
             let what = format!("move {} to {SET_ASIDE_DIR}", path.display());
-            let item = Item::due(Subject::EmptyFile, what, "it is empty or cut short, which can fail a DEL");
+            let item = Item::due(
+                Subject::EmptyFile,
+                what,
+                "it is empty or cut short, which can fail a DEL",
+            );
             Some(options.attempt(item, || set_aside(path)))
         }
         _ => None,
@@ -101,8 +120,11 @@ fn set_aside(path: &Path) -> Result<()> {
     let name = path.to_string_lossy().trim_start_matches("/var/lib/cni/").replace('/', "_");
     disk::ensure_dir(SET_ASIDE_DIR.as_ref(), disk::PRIVATE_DIR)?;
     // It is copied, since a plugin's directory can be on another file system.
-    let moved = fs::copy(path, Path::new(SET_ASIDE_DIR).join(name)).and_then(|_| fs::remove_file(path));
-    moved.or_else(|error| if path.exists() { Err(error) } else { Ok(()) }).with_context(|| format!("cannot move {}", path.display()))
+    let moved =
+        fs::copy(path, Path::new(SET_ASIDE_DIR).join(name)).and_then(|_| fs::remove_file(path));
+    moved
+        .or_else(|error| if path.exists() { Err(error) } else { Ok(()) })
+        .with_context(|| format!("cannot move {}", path.display()))
 }
 
 fn unsure(pods: &Pods) -> Vec<Item> {
@@ -122,7 +144,9 @@ fn unsure(pods: &Pods) -> Vec<Item> {
 
 /// "the address 10.42.0.7 and the hostPort 80/tcp".
 fn holdings(pod: &Pod) -> String {
-    let ports = std::collections::BTreeSet::from_iter(pod.rules.iter().filter_map(|it| Some(it.port?.to_string())));
+    let ports = std::collections::BTreeSet::from_iter(
+        pod.rules.iter().filter_map(|it| Some(it.port?.to_string())),
+    );
     let mut parts = Vec::from_iter(pod.leases.iter().map(|it| format!("address {}", it.address)));
     if !ports.is_empty() {
         parts.push(format!("hostPort {}", text::excerpt(&Vec::from_iter(ports).join(" "), 80)));

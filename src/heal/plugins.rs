@@ -27,7 +27,8 @@ impl<'a> Plugins<'a> {
         let (store, dir) = (options.store, options.store.dir());
         let cni_path = node::runtime_using(dir).map_or(vec![dir.into()], |it| it.bin_dirs);
         // The runtime's PATH decides which of the two kinds of iptables its pods' rules are in.
-        let env = Vec::from_iter(node::runtime_variable("PATH").map(|it| ("PATH".into(), it.into())));
+        let env =
+            Vec::from_iter(node::runtime_variable("PATH").map(|it| ("PATH".into(), it.into())));
         let builds = Builds::read(store, options.needs, &pods.all).ok();
         Self { store, builds, as_runtime: Caller { cni_path, timeout: TIMEOUT, env } }
     }

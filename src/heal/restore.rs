@@ -15,7 +15,9 @@ const NO_GO_MASQUERADE: &str = "upstream's plugin cannot make them again; recrea
 
 pub fn lost_rules(options: &Options, Diagnosis { pods, faults }: &Diagnosis) -> Vec<Item> {
     let lost = faults.iter().filter_map(|fault| match fault {
-        Fault::LostRules { pod, kind, .. } => Some((pods.get(&pod.container)?.added(), &pod.container, *kind)),
+        Fault::LostRules { pod, kind, .. } => {
+            Some((pods.get(&pod.container)?.added(), &pod.container, *kind))
+        }
         _ => None,
     });
     // One at a time, and the oldest pod first, so that the rules come out in the order they had.
@@ -27,10 +29,13 @@ pub fn lost_rules(options: &Options, Diagnosis { pods, faults }: &Diagnosis) -> 
     let (mut items, mut attempts) = (Vec::new(), Vec::new());
     for (pod, kind) in lost.into_iter().filter_map(|(_, id, kind)| Some((pods.get(id)?, kind))) {
         let why = "the pod is live, and they are gone, as after a reload of the firewall";
-        let item = Item::due(Subject::LostRules, format!("restore the {kind} rules"), why).about(&pod.id);
+        let item =
+            Item::due(Subject::LostRules, format!("restore the {kind} rules"), why).about(&pod.id);
         let duties = Vec::from_iter(pod.duties().into_iter().filter(|duty| duty.kind == kind));
         let is_upstream = |duty: &Duty| {
-            plugins.own_build(pod, duty.plugin(), duty.bundle.as_deref()).is_some_and(|it| !it.is_native())
+            plugins
+                .own_build(pod, duty.plugin(), duty.bundle.as_deref())
+                .is_some_and(|it| !it.is_native())
         };
         if kind == RuleKind::Masquerade && duties.iter().any(is_upstream) {
             items.push(item.left(NO_GO_MASQUERADE));
@@ -46,8 +51,12 @@ pub fn lost_rules(options: &Options, Diagnosis { pods, faults }: &Diagnosis) -> 
 
     let after = options.read_pods();
     items.extend(attempts.into_iter().map(|(item, pod, kind, result)| {
-        let now = after.get(&pod.id.container).filter(|it| it.stage() == Stage::Attached && it.calls.is_empty());
-        let is_lost = |pod: &Pod| pod.duties().iter().any(|it| it.kind == kind && it.is_neglected(pod, &after));
+        let now = after
+            .get(&pod.id.container)
+            .filter(|it| it.stage() == Stage::Attached && it.calls.is_empty());
+        let is_lost = |pod: &Pod| {
+            pod.duties().iter().any(|it| it.kind == kind && it.is_neglected(pod, &after))
+        };
         let silent = match kind {
             RuleKind::Masquerade => NO_GO_MASQUERADE,
             _ => "the plugin's ADD did not bring them back; recreate the pod",
@@ -62,16 +71,26 @@ fn is_attached(options: &Options, pod: &Pod, duties: &[Duty]) -> bool {
     let records = options.store.record_file(pod.id.container.as_ref()).ok().flatten();
     let records = records.map(|it| it.attachments).unwrap_or_default();
     duties.iter().all(|Duty { cached, .. }| {
-        cached.path.exists() && !records.iter().any(|it| it.interface == cached.pod.ifname && !it.is_live())
+        cached.path.exists()
+            && !records.iter().any(|it| it.interface == cached.pod.ifname && !it.is_live())
     })
 }
 
 /// `duties` are all of one kind.
-fn restore(options: &Options, plugins: &Plugins, pod: &Pod, pods: &Pods, duties: &[Duty]) -> Result<()> {
+fn restore(
+    options: &Options,
+    plugins: &Plugins,
+    pod: &Pod,
+    pods: &Pods,
+    duties: &[Duty],
+) -> Result<()> {
     let send = |command, duty: &Duty| {
         let build = plugins.own_build(pod, duty.plugin(), duty.bundle.as_deref());
         let Duty { list, cached, .. } = duty;
-        plugins.straight_to(build).one(command, list, 0, &cached.pod, cached.result.as_ref()).map(drop)
+        plugins
+            .straight_to(build)
+            .one(command, list, 0, &cached.pod, cached.result.as_ref())
+            .map(drop)
     };
     for (index, duty) in duties.iter().enumerate() {
         if duty.kind == RuleKind::Masquerade {
@@ -80,7 +99,8 @@ fn restore(options: &Options, plugins: &Plugins, pod: &Pod, pods: &Pods, duties:
         }
         // Upstream's nftables back end would add what is left of the pod's rules a second time.
         // Its DEL removes those of all the pod's networks.
-        let is_partial = pod.rules.iter().any(|it| (it.kind, it.backend) == (duty.kind, Backend::Nftables));
+        let is_partial =
+            pod.rules.iter().any(|it| (it.kind, it.backend) == (duty.kind, Backend::Nftables));
         if is_partial && index == 0 {
             send(Command::Del, duty)?;
         }
@@ -100,10 +120,12 @@ fn restore(options: &Options, plugins: &Plugins, pod: &Pod, pods: &Pods, duties:
 /// bridge's ADD cannot be repeated, so the native one restores its masquerade during a CHECK that
 /// asks for it. An early build ignores the request and fails the CHECK, and then the next is tried.
 fn masquerade(plugins: &Plugins, pod: &Pod, Duty { list, cached, .. }: &Duty) -> Result<()> {
-    let mut list = List { cni_version: Version::V1_0_0.as_str().into(), disable_check: false, ..list.clone() };
+    let mut list =
+        List { cni_version: Version::V1_0_0.as_str().into(), disable_check: false, ..list.clone() };
     list.plugins.iter_mut().for_each(|config| config[RESTORE_KEY] = true.into());
     let builds = plugins.builds_for(pod, "bridge", Backend::Native)?;
-    let check = |build| plugins.straight_to(build).check(&list, &cached.pod, cached.result.as_ref());
+    let check =
+        |build| plugins.straight_to(build).check(&list, &cached.pod, cached.result.as_ref());
     if !builds.into_iter().any(|build| check(Some(build)).is_ok()) {
         check(None)?;
     }

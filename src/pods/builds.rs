@@ -86,8 +86,12 @@ impl<'a> Builds<'a> {
 
     /// Every build of `name` in the store, the active one first.
     pub fn stored(&self, name: &PluginName) -> Vec<&Build> {
-        let active = self.active.and_then(|it| self.tables.get(&it)?.get(name)).map(|row| &row.build);
-        active.into_iter().chain(self.bundles.values().filter_map(|it| it.builds.get(name))).collect()
+        let active =
+            self.active.and_then(|it| self.tables.get(&it)?.get(name)).map(|row| &row.build);
+        active
+            .into_iter()
+            .chain(self.bundles.values().filter_map(|it| it.builds.get(name)))
+            .collect()
     }
 
     /// What its ADD ran if a cache says so, and otherwise what the node's configurations run today.

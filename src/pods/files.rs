@@ -90,8 +90,13 @@ pub fn saved(needs: &[&Need]) -> Vec<Saved> {
         (is_id || path.starts_with("/var/lib/cni")).then_some(())?;
         let content = serde_json::from_str::<Value>(&input::read(&path).ok()?);
         // Any other leads to addresses that only the runtime's DEL can free, so it has to stay.
-        let is_local = |it: &Value| is_host_local(it.field("ipam").text("type").unwrap_or_default());
-        content.as_ref().map_or(true, is_local).then_some(Saved { is_damaged: content.is_err(), container, path })
+        let is_local =
+            |it: &Value| is_host_local(it.field("ipam").text("type").unwrap_or_default());
+        content.as_ref().map_or(true, is_local).then_some(Saved {
+            is_damaged: content.is_err(),
+            container,
+            path,
+        })
     };
     let dirs = distinct(usual.chain(configured).map(PathBuf::from));
     dirs.flat_map(|dir| input::matching(&dir, "*")).filter_map(read).collect()

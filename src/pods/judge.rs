@@ -59,7 +59,8 @@ impl<'a> Judge<'a> {
         for (pod, _) in pods.iter().zip(&judge.homes).filter(|(_, home)| home.is_some()) {
             judge.users.extend(pod.addresses().into_iter().map(|address| (address, pod)));
         }
-        let known = BTreeSet::from_iter(pods.iter().flat_map(Pod::addresses));
+        let named = pods.iter().filter(|pod| !pod.id.container.is_empty());
+        let known = BTreeSet::from_iter(named.flat_map(Pod::addresses));
         let is_stray = |(index, namespace): &(usize, &Namespace)| {
             !judge.claimed.contains(index)
                 && !namespace.addresses.iter().flatten().any(|address| known.contains(address))
@@ -83,6 +84,7 @@ impl<'a> Judge<'a> {
             let reason = match self.found(pod) {
                 Some(Found::Namespace(_)) => "its namespace's path has passed to another pod",
                 Some(_) => "its namespace is gone",
+                None if pod.addresses().is_empty() => "no namespace can be its own",
                 None => "no namespace has its address",
             };
             (State::Dead, reason.into())
@@ -175,7 +177,11 @@ impl<'a> Judge<'a> {
                 return Some(format!("an interface has {address}, which is leased to it"));
             }
         }
-        if found.is_none() && pod.addresses().is_empty() && pod.rules.is_empty() {
+        if found.is_none()
+            && pod.addresses().is_empty()
+            && pod.rules.is_empty()
+            && pod.saved.is_empty()
+        {
             return Some("neither its namespace nor its address is known".into());
         }
         if found.is_none() && pod.is_recent(self.grace) {
@@ -185,7 +191,10 @@ impl<'a> Judge<'a> {
         let addresses = pod.addresses();
         let could_be_its_own = |stray: &&Namespace| {
             stray.addresses.as_ref().is_none_or(Vec::is_empty)
-                || stray.subnets.iter().any(|it| addresses.iter().any(|own| it.contains(*own)))
+                || stray
+                    .subnets
+                    .iter()
+                    .any(|it| addresses.is_empty() || addresses.iter().any(|own| it.contains(*own)))
         };
         let is_identified = found.is_some() && pod.macs().next().is_some() || !pod.holds_anything();
         let stray =

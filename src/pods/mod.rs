@@ -103,8 +103,17 @@ impl Pods {
         let host_links = namespaces.host_links.into_iter().map(|link| link.name).collect();
         let blindness = namespaces.blindness;
         let has_native_table = rules.as_ref().is_some_and(|it| it.has_native_table);
-let forwarded = rules.map(|it| it.forwarded);
-Self { all, nameless, unclaimed_files, forwarded, has_native_table, host_links, blindness, unread_records }
+        let forwarded = rules.map(|it| it.forwarded);
+        Self {
+            all,
+            nameless,
+            unclaimed_files,
+            forwarded,
+            has_native_table,
+            host_links,
+            blindness,
+            unread_records,
+        }
     }
 
     pub fn get(&self, container: &str) -> Option<&Pod> {
@@ -121,7 +130,10 @@ Self { all, nameless, unclaimed_files, forwarded, has_native_table, host_links, 
         let usual = Path::new(cni_shim_cni::host_local::DEFAULT_DATA_DIR).join(network);
         let dirs = BTreeSet::from_iter(dirs.chain([usual]));
         !others.any(|it| it.addresses().contains(&address))
-            && dirs.iter().filter_map(|dir| files::lessee(dir, address)).all(|it| it == pod.id.container)
+            && dirs
+                .iter()
+                .filter_map(|dir| files::lessee(dir, address))
+                .all(|it| it == pod.id.container)
     }
 
     /// The sandboxes of the one pod that `word` names.
@@ -141,7 +153,7 @@ pub fn sweep(store: &Store, own_netns: &Path) -> Result<()> {
     let holders = std::cell::LazyCell::new(|| {
         let mut pods = Gathering::default();
         pods.add_files(store, &[]);
- pods.add_rules();
+        pods.add_rules();
         pods.named
     });
     let is_finished = |container: &str, record: &Record| {

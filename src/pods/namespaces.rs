@@ -62,13 +62,14 @@ pub struct Namespaces {
 impl Namespaces {
     /// Reads the namespaces at `paths`, and every other that a mount, a process or a link leads to.
     pub fn read<'a>(paths: impl Iterator<Item = &'a str>) -> Self {
-        let mounts = Mounts::read();
         let Ok(mut reader) = Reader::start() else {
             return Self {
                 blindness: Some("the node's links cannot be listed"),
                 ..Self::default()
             };
         };
+        // After the links, so that the namespace of each link that was listed is mounted by now.
+        let mounts = Mounts::read();
         for path in BTreeSet::from_iter(paths) {
             let found = match (reader.visit(path.as_ref()), mounts.find(path.as_ref())) {
                 (found @ Found::Namespace(_), _) | (found, None) => found,

@@ -73,6 +73,13 @@ impl Attachment {
     }
 }
 
+/// "2 pods", however many interfaces each of them has.
+pub fn count_pods(attachments: &[Attachment]) -> String {
+    let containers =
+        std::collections::BTreeSet::from_iter(attachments.iter().map(|it| &it.container));
+    crate::text::count(containers.len(), "pod")
+}
+
 impl Store {
     pub fn record_path(&self, container: impl AsRef<Path>) -> PathBuf {
         self.path(ATTACHMENTS).join(container)

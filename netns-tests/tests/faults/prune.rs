@@ -47,7 +47,7 @@ fn says_what_it_keeps_and_why() {
         reasons(&outcome, "kept_generations"),
         json!({
             "1": "the plugins from before cni-shim",
-            "3": "held by 1 attachment",
+            "3": "held by 1 pod",
             "7": "one of the last 1",
             "8": "active",
         })
@@ -56,7 +56,7 @@ fn says_what_it_keeps_and_why() {
     assert_eq!(outcome["pruning"]["removed_bundles"], json!(["core@5", "core@6"]));
     assert_eq!(outcome["pruning"]["removed_builds"].as_array().unwrap().len(), 4);
     assert_eq!(scene.generations(), [1, 3, 7, 8]);
-    assert!(scene.run(["prune", "--keep", "1"]).says("held by 1 attachment"));
+    assert!(scene.run(["prune", "--keep", "1"]).says("held by 1 pod"));
 
     scene.try_run(["rollback", "5"]).fails_with("1, 3, 7, 8");
     scene.run(["rollback", "1"]);

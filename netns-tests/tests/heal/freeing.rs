@@ -20,6 +20,9 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_del_that_fails_is_reported_and_frees_the_address),
         Test::new(a_killed_run_is_finished_by_the_next).needs([Program("strace")]),
         Test::new(each_repair_is_logged),
+        Test::new(the_stable_directory_is_repaired_first),
+        Test::case(uninstall_removes_the_native_table, "unless-needed"),
+        Test::case(uninstall_removes_the_native_table, "with-no-pod"),
     ];
     for maker in [Maker::Iptables, Maker::Legacy, Maker::Nftables, Maker::Native] {
         tests.push(Test::case(every_kind_of_rule_goes_with_or_without_a_cache, maker));
@@ -35,7 +38,8 @@ fn every_kind_of_rule_goes_with_or_without_a_cache(maker: Maker) {
     }
     let limits = json!({"egressRate": 8_000_000, "egressBurst": 800_000});
     site.list["plugins"][2] = json!({"type": "bandwidth", "runtimeConfig": {"bandwidth": limits}});
-    let dead = [("cached", 8001), ("uncached", 8002)].map(|(name, port)| site.start(name, Some(port)));
+    let dead =
+        [("cached", 8001), ("uncached", 8002)].map(|(name, port)| site.start(name, Some(port)));
     dead.into_iter().for_each(|pod| drop(pod.crash()));
     sh(format!("rm {}/*-uncached-*", cache::RUNTIME));
     let heir = site.start("heir", Some(8001));
@@ -43,14 +47,19 @@ fn every_kind_of_rule_goes_with_or_without_a_cache(maker: Maker) {
         assert_eq!(probe(&site.lan, Tcp, (NODE, 8001)), None, "the dead pod's rule comes first");
     }
     // The plugins that would get a DEL today cannot remove these rules.
-    site.dir.run(if maker == Maker::Native { ["rollback", "--force"] } else { ["install", "--native"] });
+    site.dir.run(if maker == Maker::Native {
+        ["rollback", "--force"]
+    } else {
+        ["install", "--native"]
+    });
     sh(format!("rm {BIN_DIR}/.cni-shim/attachments/uncached"));
 
     let report = site.heal();
     assert_eq!(outcomes(&report, "dead-pod"), ["done", "done"], "{report:#}");
     site.assert_serves(8001, "heir");
     site.assert_idle();
-    site.delete(heir);
+    heir.crash();
+    site.heal();
     assert_nothing_left();
 }
 
@@ -109,7 +118,10 @@ fn empty_files_go_after_a_power_cut() {
     let live = site.start("live", None);
     let (torn, _) = torn.crash();
     whole.crash();
-    sh(format!("truncate -s 0 {LEASES}/10.42.0.[24] /var/lib/cni/flannel/torn {}/*torn*", cache::RUNTIME));
+    sh(format!(
+        "truncate -s 0 {LEASES}/10.42.0.[24] /var/lib/cni/flannel/torn {}/*torn*",
+        cache::RUNTIME
+    ));
     age_files();
     site.dir.caller().del(&site.list, &torn, None).unwrap_err();
 
@@ -129,7 +141,9 @@ fn a_del_that_fails_is_reported_and_frees_the_address() {
         echo '{"code": 11, "msg": "the daemon is away"}'; exit 1"#;
     files::write_program(format!("{BIN_DIR}/bandwidth"), refusal);
 
-    site.dir.try_run(["heal", "--grace", "0s"]).fails_with("DEL of bandwidth failed: the daemon is away");
+    site.dir
+        .try_run(["heal", "--grace", "0s"])
+        .fails_with("DEL of bandwidth failed: the daemon is away");
     assert_nothing_left();
     files::write_program(format!("{BIN_DIR}/bandwidth"), "#!/bin/sh");
     assert_eq!(outcomes(&site.heal(), "dead-pod"), ["done"]);
@@ -141,12 +155,22 @@ fn a_killed_run_is_finished_by_the_next() {
     let live = site.start("live", Some(8000));
     let heal = site.dir.command(["heal", "--grace", "0s"]);
     // strace counts for each thread, and lets go of a plugin as it starts.
-    for (round, (call, nth)) in [("wait4", 1), ("wait4", 2), ("unlink,unlinkat", 1)].into_iter().enumerate() {
+    for (round, (call, nth)) in
+        [("wait4", 1), ("wait4", 2), ("unlink,unlinkat", 1)].into_iter().enumerate()
+    {
         site.start(&format!("cached{round}"), Some(8001)).crash();
         site.start(&format!("uncached{round}"), Some(8002)).crash();
         sh(format!("rm {}/*-uncached*", cache::RUNTIME));
         let mut strace = std::process::Command::new("strace");
-        strace.args(["-f", "-b", "execve", "-o", "/dev/null", "-e", &format!("inject={call}:signal=KILL:when={nth}")]);
+        strace.args([
+            "-f",
+            "-b",
+            "execve",
+            "-o",
+            "/dev/null",
+            "-e",
+            &format!("inject={call}:signal=KILL:when={nth}"),
+        ]);
         let killed = strace.arg(heal.get_program()).args(heal.get_args()).run();
         assert!(!killed.success() && !killed.says("Done"), "{killed:?}");
 
@@ -164,7 +188,9 @@ fn each_repair_is_logged() {
     site.dir.caller().add(&site.list, &attachment(&netns, None)).unwrap();
     netns.crash();
     // The node shares the machine's /dev, so the log gets a place of its own first.
-    sh("mkdir /run/dev; mount -t tmpfs dev /run/dev; cp -a /dev/null /run/dev; mount --rbind /run/dev /dev");
+    sh(
+        "mkdir /run/dev; mount -t tmpfs dev /run/dev; cp -a /dev/null /run/dev; mount --rbind /run/dev /dev",
+    );
     assert!(!Path::new("/dev/log").exists());
     let log = UnixDatagram::bind("/dev/log").unwrap();
     log.set_nonblocking(true).unwrap();
@@ -174,4 +200,37 @@ fn each_repair_is_logged() {
     let length = log.recv(&mut line).unwrap();
     let line = String::from_utf8_lossy(&line[..length]);
     assert!(line.contains("heal: done: free the address 10.42.0.2 of default/web"), "{line}");
+}
+
+fn the_stable_directory_is_repaired_first() {
+    let site = Site::new(Maker::Native);
+    site.start("web", Some(8080)).crash();
+    sh(format!("rm {BIN_DIR}/bridge"));
+    let report = site.heal();
+    assert_eq!(outcomes(&report, "stable-directory"), ["done"], "{report:#}");
+    assert_eq!(outcomes(&report, "dead-pod"), ["done"], "{report:#}");
+    site.assert_idle();
+}
+
+fn uninstall_removes_the_native_table(case: &str) {
+    let site = Site::new(Maker::Native);
+    let pod = site.start("web", Some(8080));
+    let state = || {
+        sh(
+            "nft list tables | grep -c cni_shim || :; cat /proc/sys/net/ipv4/conf/cni0/route_localnet",
+        )
+    };
+    if case == "unless-needed" {
+        assert_eq!(site.dir.json(["uninstall"])["removed_native_table"], false);
+        assert_eq!(state(), "1\n1");
+        site.assert_serves(8080, "web");
+        site.delete(pod);
+        site.heal();
+    } else {
+        site.delete(pod);
+        assert!(site.dir.run(["uninstall", "--dry-run"]).says("nftables table"));
+        assert_eq!(state(), "1\n1");
+        assert_eq!(site.dir.json(["uninstall"])["removed_native_table"], true);
+    }
+    assert_eq!(state(), "0\n0");
 }

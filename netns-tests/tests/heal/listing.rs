@@ -111,6 +111,7 @@ fn a_plugin_that_only_multus_names_is_checked(standing: &str) {
     let mut served = file.into();
     if standing == "adopted" {
         site.dir.run(["adopt", "whereabouts"]);
+        site.dir.try_run(["remove", "whereabouts"]).fails_with("it runs whereabouts");
         served = site.dir.which("whereabouts");
     }
     site.dir.run(["doctor"]);
@@ -126,6 +127,8 @@ fn pods_are_counted_and_not_their_interfaces() {
     }
     let install = site.dir.run(["install"]);
     assert!(install.says("2 pods"), "{install:?}");
+    site.dir.run(["install", "--native"]);
+    assert!(site.dir.run(["attachments", "release", "--all", "--dry-run"]).says("2 pods"));
     assert!(site.dir.run(["status"]).says("2 (2 on generation 1)"));
     assert_eq!(site.dir.run(["attachments"]).stdout.matches("default/").count(), 2);
 }
@@ -183,8 +186,11 @@ fn a_stopped_call_that_holds_its_record_stops_no_command() {
 
     assert!(site.dir.run(["attachments"]).says(&record));
     assert_eq!(site.shown_as("stopped"), "live");
-    assert!(site.dir.run(["prune", "--keep", "0"]).success());
-    assert_eq!(site.dir.json(["attachments", "release", "other"])["changed"], true);
+    assert!(site.dir.run(["prune", "--keep", "0"]).says(&record));
+    for choice in ["other", "--all"] {
+        assert!(site.dir.run(["attachments", "release", choice]).says(&record));
+        assert_eq!(site.dir.which_for("bridge", "other"), site.dir.which("bridge"));
+    }
     assert!(files::same_content(
         site.dir.which_for("bridge", "stopped"),
         Plugins19.path().join("bridge")

@@ -10,5 +10,11 @@ mod site;
 mod soak;
 
 fn main() -> ExitCode {
-    cni_shim_lab::run([listing::tests(), restoring::tests(), freeing::tests(), safety::tests(), soak::tests()])
+    cni_shim_lab::run([
+        listing::tests(),
+        restoring::tests(),
+        freeing::tests(),
+        safety::tests(),
+        soak::tests(),
+    ])
 }

@@ -20,7 +20,10 @@ pub fn tests() -> Vec<Test> {
     for release in [Containerd16, Containerd2] {
         for maker in [Maker::Iptables, Maker::Nftables, Maker::Native] {
             let name = format!("restoring::a_flush_and_then_a_crash::{release}::{maker}");
-            tests.push(Test::named(name, move || a_flush_and_then_a_crash(release, maker)).needs([release]));
+            tests.push(
+                Test::named(name, move || a_flush_and_then_a_crash(release, maker))
+                    .needs([release]),
+            );
         }
     }
     tests.into_iter().map(on_node).collect()
@@ -28,7 +31,9 @@ pub fn tests() -> Vec<Test> {
 
 /// Each rule of a pod, as often as it stands.
 fn rules() -> Vec<String> {
-    let without_counters = |rule: &String| Vec::from_iter(rule.split(' ').filter(|it| it.parse::<u64>().is_err())).join(" ");
+    let without_counters = |rule: &String| {
+        Vec::from_iter(rule.split(' ').filter(|it| it.parse::<u64>().is_err())).join(" ")
+    };
     let mut rules = Vec::from_iter(leftovers().iter().map(without_counters));
     rules.sort();
     rules
@@ -48,7 +53,11 @@ fn a_flush_and_then_a_crash(release: Component, maker: Maker) {
     let before = rules();
     site.assert_idle();
 
-    let flush = if (release, maker) == (Containerd16, Maker::Iptables) { "iptables -t nat -F; iptables -F" } else { "nft flush ruleset" };
+    let flush = if (release, maker) == (Containerd16, Maker::Iptables) {
+        "iptables -t nat -F; iptables -F"
+    } else {
+        "nft flush ruleset"
+    };
     sh(format!("{flush}; iptables -P FORWARD DROP"));
     assert_eq!(probe(&site.lan, Tcp, (NODE, 8001)), None);
     assert_eq!(site.dir.try_run(["heal", "--dry-run", "--exit-code"]).status.code(), Some(3));
@@ -122,7 +131,10 @@ fn upstreams_masquerade_is_reported_as_beyond_repair() {
     let _pod = site.start("web", Some(8080));
     site.assert_idle();
     sh("nft flush ruleset");
-    let heal = site.dir.try_run(["heal"]).fails_with("left alone: restore the masquerade rules of default/web");
+    let heal = site
+        .dir
+        .try_run(["heal"])
+        .fails_with("left alone: restore the masquerade rules of default/web");
     assert!(heal.says("recreate the pod"), "{heal:?}");
     site.assert_serves(8080, "web");
 }

@@ -10,7 +10,9 @@ use cni_shim_lab::{Attachment, Containerd, Daemon, Netns, PodSpec, Run, Test};
 use cni_shim_lab::{cache, files, leases, leftovers, sh, wait_for};
 use serde_json::{Value, json};
 
-use crate::site::{BIN_DIR, LEASES, Maker, POD_PORT, Site, age_files, attachment, on_node, outcomes};
+use crate::site::{
+    BIN_DIR, LEASES, Maker, POD_PORT, Site, age_files, attachment, on_node, outcomes,
+};
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
@@ -70,11 +72,17 @@ fn an_add_is_in_flight() {
     let gate = File::create("/run/gate").unwrap();
     gate.lock().unwrap();
     sh(format!("mkdir /opt/real; mv {BIN_DIR}/host-local /opt/real"));
-    files::write_program(format!("{BIN_DIR}/host-local"), "#!/bin/sh\n/opt/real/host-local && flock /run/gate true");
+    files::write_program(
+        format!("{BIN_DIR}/host-local"),
+        "#!/bin/sh\n/opt/real/host-local && flock /run/gate true",
+    );
     let netns = Netns::new("slow");
     thread::scope(|scope| {
-        let add = scope.spawn(|| site.dir.caller().add(&site.list, &attachment(&netns, Some(8080))));
-        wait_for("the lease", || std::fs::read(format!("{LEASES}/10.42.0.2")).is_ok_and(|it| !it.is_empty()));
+        let add =
+            scope.spawn(|| site.dir.caller().add(&site.list, &attachment(&netns, Some(8080))));
+        wait_for("the lease", || {
+            std::fs::read(format!("{LEASES}/10.42.0.2")).is_ok_and(|it| !it.is_empty())
+        });
         age_files();
         assert_takes_nothing(&site);
         gate.unlock().unwrap();
@@ -124,7 +132,10 @@ fn a_dead_pods_lease_guards_a_live_pods_address() {
     let _live = site.start("live", None);
     files::write(format!("{LEASES}/10.42.0.2"), "stranger\r\neth0");
     let report = assert_takes_nothing(&site);
-    assert_eq!(report["items"][0]["why"], "its lease is all that reserves 10.42.0.2 for default/live");
+    assert_eq!(
+        report["items"][0]["why"],
+        "its lease is all that reserves 10.42.0.2 for default/live"
+    );
 }
 
 /// gVisor moves the address into its own network stack.
@@ -146,7 +157,8 @@ fn the_address_is_not_on_the_interface(fate: &str) {
 /// After a jump, the files' times are as far from the clock's. `guest` sets a real clock.
 fn the_clock_jumps() {
     let site = Site::unmanaged(Maker::Iptables);
-    let (_cached, _uncached) = (site.start("cached", Some(8001)), site.start("uncached", Some(8002)));
+    let (_cached, _uncached) =
+        (site.start("cached", Some(8001)), site.start("uncached", Some(8002)));
     sh(format!("rm {}/*-uncached-*", cache::RUNTIME));
     for time in ["10 years ago", "10 years"] {
         site.start("dead", None).crash();
@@ -179,7 +191,13 @@ fn heal_isolated(options: &[&str]) -> Value {
          {:?} --dir {BIN_DIR} heal --grace 0s --json || :",
         Shim.path()
     );
-    Command::new("unshare").arg("--mount").args(options).args(["sh", "-c", &script]).run().ok().json()
+    Command::new("unshare")
+        .arg("--mount")
+        .args(options)
+        .args(["sh", "-c", &script])
+        .run()
+        .ok()
+        .json()
 }
 
 fn the_caller_cannot_see_the_runtimes_mounts(isolation: &str) {

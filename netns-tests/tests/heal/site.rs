@@ -86,7 +86,8 @@ impl Site {
 
     /// Pods get the addresses from 10.42.0.2 up to this one.
     pub fn with_last_address(mut self, last: u8) -> Self {
-        self.list["plugins"][0]["ipam"]["ranges"][0][0]["rangeEnd"] = format!("10.42.0.{last}").into();
+        self.list["plugins"][0]["ipam"]["ranges"][0][0]["rangeEnd"] =
+            format!("10.42.0.{last}").into();
         self
     }
 

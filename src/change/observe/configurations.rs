@@ -7,6 +7,7 @@ use crate::change::snapshot::Snapshot;
 use crate::change::{Options, Request};
 use crate::netconf;
 use crate::node::{self, Runtime};
+use crate::pods;
 use crate::store::State;
 
 /// The directory of network configurations: the one given, remembered, or used by the runtime.
@@ -51,4 +52,6 @@ pub fn read(options: &Options, request: &Request, snapshot: &mut Snapshot) {
         }
         configurations.needs.extend(file.needs);
     }
+    let bin_dirs = runtime.map_or(vec![stable.clone()], |runtime| runtime.bin_dirs.clone());
+    configurations.needs.extend(pods::delegated_needs(&configurations.needs, stable, &bin_dirs));
 }

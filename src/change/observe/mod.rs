@@ -19,7 +19,9 @@ use super::snapshot::{Extent, Occupant, Offer, Program, Snapshot};
 use super::workspace::{self, Workspace};
 use super::{Import, Options, Request};
 use crate::names::{Generation, PluginName, Time};
+use crate::pods::Pods;
 use crate::source::{Selection, Stage};
+use crate::store::attachments::Attachment;
 use crate::store::{Store, disk, program};
 
 /// The most generations that one change prunes, since each takes an open file.
@@ -34,11 +36,14 @@ pub fn snapshot(
     let mut snapshot = Snapshot {
         user: user::read(request),
         store: stored::read(store, request)?,
-        attachments: store.attachments().map_err(|error| disk::explain(&error)),
+        attachments: attachments(store, request).map_err(|error| disk::explain(&error)),
         is_disk_full: store.is_disk_full(),
         warnings: Vec::from_iter(workspace::exposure(store.dir())),
         ..Snapshot::empty(store.dir().into(), Time::now())
     };
+    let locked = snapshot.attachments.iter().flatten().filter(|it| it.locked);
+    let locked = BTreeSet::from_iter(locked.map(|it| store.lock_warning(&it.container)));
+    snapshot.warnings.extend(locked);
     configurations::read(options, request, &mut snapshot);
     workspace.found = files::list(store, &mut snapshot)?;
     snapshot.program = read_program(options, request, &snapshot)?;
@@ -57,6 +62,19 @@ pub fn snapshot(
     stored::check_builds(store, request, &mut workspace.stage, &mut snapshot);
     snapshot.staged = workspace.stage.digests();
     Ok(snapshot)
+}
+
+/// The attachments that hold a generation. A dead pod that holds nothing else has no use for its
+/// DEL, and so is no reason to refuse an uninstall.
+fn attachments(store: &Store, request: &Request) -> Result<Vec<Attachment>> {
+    let mut all = store.attachments()?;
+    if matches!(request, Request::Uninstall) && !all.is_empty() {
+        let pods = Pods::read(store, &[]);
+        all.retain(|it| {
+            pods.get(&it.container).is_none_or(|pod| pod.is_running() || pod.holds_anything())
+        });
+    }
+    Ok(all)
 }
 
 /// Stages and verifies the plugins of a source.

@@ -38,7 +38,7 @@ pub enum Reason {
     /// It is among this many that were active last.
     Recent(usize),
     Original,
-    /// This many attachments hold it.
+    /// This many pods hold it.
     Held(usize),
     InCall,
     Waiting,
@@ -71,10 +71,9 @@ pub fn pruning(snapshot: &Snapshot, target: &Target, keep: usize) -> Result<Prun
     tables.extend(steps.map(|manifest| (manifest.number, Some(&manifest.table))));
 
     let mut holders = BTreeMap::new();
-    for attachment in
-        snapshot.attachments()?.iter().filter(|it| tables.contains_key(&it.generation))
-    {
-        *holders.entry(attachment.generation).or_insert(0) += 1;
+    let held = snapshot.attachments()?.iter().filter(|it| tables.contains_key(&it.generation));
+    for (generation, _) in BTreeSet::from_iter(held.map(|it| (it.generation, &it.container))) {
+        *holders.entry(generation).or_insert(0) += 1;
     }
     let generations = kept_generations(snapshot, target, &tables, &holders, keep);
     let mut pruning = Pruning {
@@ -201,7 +200,7 @@ impl fmt::Display for Reason {
             Self::Active => write!(formatter, "active"),
             Self::Recent(keep) => write!(formatter, "one of the last {keep}"),
             Self::Original => write!(formatter, "the plugins from before cni-shim"),
-            Self::Held(count) => write!(formatter, "held by {}", text::count(*count, "attachment")),
+            Self::Held(count) => write!(formatter, "held by {}", text::count(*count, "pod")),
             Self::InCall => write!(formatter, "a call is using it"),
             Self::Waiting => write!(formatter, "installed and not yet activated"),
             Self::Declared(name) => write!(formatter, "`apply` may need its {name}"),

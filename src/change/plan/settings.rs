@@ -58,7 +58,8 @@ pub fn release(snapshot: &Snapshot, target: &mut Target, pods: &Chosen) -> Resul
         Chosen::OfGeneration(number) => it.generation == *number,
         Chosen::Named(_) => containers.contains(&it.container),
     };
-    let chosen = all.iter().filter(is_chosen);
+    // The snapshot has a warning for each record that is locked.
+    let chosen = all.iter().filter(is_chosen).filter(|it| !it.locked);
     target.released = chosen.filter(|it| Some(it.generation) != active).cloned().collect();
     Ok(())
 }

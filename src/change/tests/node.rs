@@ -113,7 +113,7 @@ impl Node {
         let Some(generation) = self.disk.store.state.active else { return };
         let call = cni_shim_entry::call::Call::from_env([&b"CNI_IFNAME=eth0"[..]].into_iter());
         let record = cni_shim_entry::record::Record::new(&call, generation.0, 1);
-        self.attachments().push(Attachment::new(&container, &record));
+        self.attachments().push(Attachment::new(&container, &record, false));
     }
 
     /// The build that a call of `name` runs, for a pod on the generation `held` or for a new one.

@@ -13,8 +13,8 @@ mod owner;
 mod rule;
 mod ruleset;
 mod set;
-mod support;
 mod summary;
+mod support;
 mod transaction;
 mod watch;
 
@@ -27,9 +27,9 @@ pub use owner::Owner;
 pub use rule::{End, Field, Prefix, Rule};
 pub use ruleset::{Ruleset, TableFamily};
 pub use set::{Column, Element, Set, Shape};
+pub use summary::Summary;
 pub use support::{Feature, lack_of};
 pub use transaction::Transaction;
-pub use summary::Summary;
 
 use message::Attributes;
 

@@ -80,7 +80,10 @@ impl<'a> Transaction<'a> {
     /// Stages the deletion of the table, if it exists and every owner of an element in it is
     /// `gone`, and returns whether it did. That takes the loopback guard too, so turn
     /// `route_localnet` off first.
-    pub fn delete_table_if_unused(&mut self, gone: impl Fn(&super::Owner) -> bool) -> netlink::Result<bool> {
+    pub fn delete_table_if_unused(
+        &mut self,
+        gone: impl Fn(&super::Owner) -> bool,
+    ) -> netlink::Result<bool> {
         const NFTA_NAME: u16 = 2;
         let table = |kind| Message::nftables(kind, in_table());
         let name =
