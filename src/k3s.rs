@@ -110,7 +110,8 @@ fn names_in(bin: &Path, is_wanted: fn(&Path) -> bool) -> BTreeSet<PluginName> {
     wanted.filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect()
 }
 
-/// The `bin` of the release that one of k3s's links leads to, if that release is still there.
+/// The `bin` of the release that one of k3s's links leads to, if it still has that plugin.
 pub fn bin_behind(link: &Path) -> Option<PathBuf> {
-    Some(link.canonicalize().ok()?.parent()?.into())
+    let bin = link.canonicalize().ok()?.parent()?.to_owned();
+    is_bundled(&bin.join(link.file_name()?)).then_some(bin)
 }

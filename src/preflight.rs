@@ -1,8 +1,8 @@
 //! Checks a table against everything that the node's network configurations would run.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::path::PathBuf;
-use std::{fmt, slice};
 
 use cni_shim_entry::layout::COMMAND;
 use serde::Serialize;
@@ -21,6 +21,9 @@ pub struct Problem {
     pub wins: bool,
     pub cause: String,
     pub remedy: String,
+    /// The plugin's own words, if it refuses an option.
+    #[serde(skip)]
+    refusal: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -61,10 +64,7 @@ pub struct View<'a> {
 impl View<'_> {
     pub fn problems(&self, needs: &[Need]) -> Vec<Problem> {
         let mut problems = Vec::new();
-        for need in needs {
-            let Err((kind, cause, remedy)) = self.check(need) else { continue };
-            let (file, plugin) = (need.file.clone(), need.plugin.clone());
-            let problem = Problem { kind, file, plugin, wins: need.wins, cause, remedy };
+        for problem in needs.iter().filter_map(|need| self.problem(need)) {
             if !problems.contains(&problem) {
                 problems.push(problem);
             }
@@ -72,32 +72,47 @@ impl View<'_> {
         problems
     }
 
-    fn check(&self, need: &Need) -> Result<(), Objection> {
-        let Some((name, bundle, build)) = self.resolve(need)? else { return Ok(()) };
+    fn problem(&self, need: &Need) -> Option<Problem> {
+        let problem = |(kind, cause, remedy): Objection| {
+            let (file, plugin) = (need.file.clone(), need.plugin.clone());
+            Problem { kind, file, plugin, wins: need.wins, cause, remedy, refusal: None }
+        };
+        let (name, bundle, build) = match self.resolve(need) {
+            Ok(served) => served?,
+            Err(objection) => return Some(problem(objection)),
+        };
         let wanted = &need.cni_versions;
         if !wanted.is_empty() && !wanted.iter().any(|version| build.speaks(version)) {
             let (wanted, spoken) = (wanted.join(" or "), text::list(build.versions()));
-            return Err((
+            return Some(problem((
                 Kind::UnspokenVersion,
                 format!("{name} of {bundle} does not speak cniVersion {wanted}, only {spoken}"),
                 format!("use a {name} that does, or change the file's cniVersion"),
-            ));
+            )));
         }
-        match verify::objection(&(self.locate)(&name, build), build, &need.config) {
-            Ok(Some(objection)) => Err((
-                Kind::UnsupportedOption,
-                format!("{name} of {bundle} refuses this configuration ({objection})"),
-                format!("drop the option, or keep another bundle's {name} with --only"),
-            )),
-            Ok(None) => Ok(()),
-            Err(error) => Err((
-                Kind::Unchecked,
-                format!(
-                    "{name} of {bundle} could not be asked about this configuration ({error:#})"
-                ),
-                "try again".into(),
-            )),
-        }
+        Some(
+            match verify::objection(&(self.locate)(&name, build), build, &need.config)
+                .transpose()?
+            {
+                Ok(refusal) => {
+                    let cause =
+                        format!("{name} of {bundle} refuses this configuration ({refusal})");
+                    let remedy =
+                        format!("drop the option, or keep another bundle's {name} with --only");
+                    Problem {
+                        refusal: Some(refusal),
+                        ..problem((Kind::UnsupportedOption, cause, remedy))
+                    }
+                }
+                Err(error) => problem((
+                    Kind::Unchecked,
+                    format!(
+                        "{name} of {bundle} could not be asked about this configuration ({error:#})"
+                    ),
+                    "try again".into(),
+                )),
+            },
+        )
     }
 
     /// The build that serves a need, or `None` if a file that is not cni-shim's does.
@@ -165,8 +180,8 @@ impl View<'_> {
 pub fn compare(before: &View, after: &View, needs: &[Need]) -> (Vec<Problem>, Vec<Problem>) {
     let (mut new, mut old) = (Vec::new(), Vec::new());
     for need in needs {
-        let Some(problem) = after.problems(slice::from_ref(need)).pop() else { continue };
-        let list = if is_old(before, after, need, problem.kind) { &mut old } else { &mut new };
+        let Some(problem) = after.problem(need) else { continue };
+        let list = if is_old(before, after, need, &problem) { &mut old } else { &mut new };
         if !list.contains(&problem) {
             list.push(problem);
         }
@@ -174,24 +189,17 @@ pub fn compare(before: &View, after: &View, needs: &[Need]) -> (Vec<Problem>, Ve
     (new, old)
 }
 
-/// Whether pods fared no better before the change than they do with a problem of this kind.
-fn is_old(before: &View, after: &View, need: &Need, kind: Kind) -> bool {
-    let (Ok(Some((name, _, was))), Ok(Some((_, _, build)))) =
-        (before.resolve(need), after.resolve(need))
-    else {
-        return before.check(need).is_err_and(|(kind, ..)| kind.fails_every_pod());
-    };
-    let objection = |view: &View, build| {
-        verify::objection(&(view.locate)(&name, build), build, &need.config).ok()
-    };
-    was.digest == build.digest
-        || before.check(need).is_err_and(|(kind, ..)| kind.fails_every_pod())
-        // A refused option may stop only some pods, so only the very same refusal is no worse.
-        || kind == Kind::UnsupportedOption && objection(before, was).flatten().is_some_and(|it| Some(Some(it)) == objection(after, build))
-}
-
-impl Kind {
-    fn fails_every_pod(self) -> bool {
-        matches!(self, Self::Unresolved | Self::UnspokenVersion)
+/// Whether pods fared no better before the change than they do with `problem`.
+fn is_old(before: &View, after: &View, need: &Need, problem: &Problem) -> bool {
+    let build = |view: &View| Some(view.resolve(need).ok()??.2.digest.clone());
+    if build(after).is_some() && build(after) == build(before) {
+        return true;
     }
+    before.problem(need).is_some_and(|old| match old.kind {
+        // Every pod failed already.
+        Kind::Unresolved | Kind::UnspokenVersion => true,
+        // A refused option may stop only some pods, so only the same refusal is no worse.
+        Kind::UnsupportedOption => old.refusal == problem.refusal,
+        Kind::Unchecked => false,
+    })
 }

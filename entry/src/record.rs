@@ -65,6 +65,7 @@ impl Record {
         tags.is_empty() || tags.chunks(TAG).any(|known| tag.ends_with(known))
     }
 
+    /// If there is no room for one more tag, all of them become unknown.
     pub fn note_passing(&mut self, name: &[u8]) {
         if self.passed.push(&fingerprint(0, name)[16 - TAG..]).as_c_str().is_none() {
             self.passed = Text::new();

@@ -19,7 +19,8 @@ pub fn exec(site: &mut Site, path: &CStr, process: &Process) {
     }
 }
 
-/// A file that cannot be read to its end may be this entry, which must not run itself for ever.
+/// Whether the file lacks the mark that every entry has. On a read error the answer is no, because
+/// an entry that took itself for another program would execute itself for ever.
 fn is_other_program(file: &File) -> bool {
     let mut piece = [0; 4096];
     for offset in (0..ENTRY_MAX).step_by(piece.len() - MARK.len()) {

@@ -198,7 +198,7 @@ impl<'a> Top<'a> {
 
     fn place_files(&mut self, ops: &mut Vec<Op>) {
         for (name, standing) in std::mem::take(&mut self.files) {
-            // Only a file that is no plugin still waits for its entry by now.
+            // Working plugins have given way to entries by now, so a file still here is broken.
             ops.extend(self.entries.remove(name).map(|_| Op::SetAside(name.clone())));
             ops.push(Op::Place(name.clone(), standing.clone()));
         }

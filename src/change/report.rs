@@ -130,7 +130,7 @@ impl Change {
                 .chain(ops.iter().flat_map(|op| self.repairs(op)))
                 .collect(),
             unrepaired: target.remarks.unrepaired.clone(),
-            fell_short: unfollowed.is_some() || !kept.is_empty(),
+            fell_short: target.remarks.fell_short || unfollowed.is_some() || !kept.is_empty(),
             unfollowed,
             skipped: target.remarks.skipped.clone(),
             pruning: self.pruning.clone(),

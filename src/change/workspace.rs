@@ -21,8 +21,8 @@ pub struct Workspace {
     pub stage: Stage,
     /// How each name in the stable directory looked when it was observed.
     pub found: BTreeMap<PluginName, Found>,
-    _lock: Option<Lock>,
-    _temporary: Option<TempDir>,
+    lock: Option<Lock>,
+    temporary: Option<TempDir>,
 }
 
 impl Workspace {
@@ -45,7 +45,12 @@ impl Workspace {
         }
         let staging = temporary.as_ref().map_or(store.staging_dir(), |dir| dir.path().into());
         let (stage, found) = (Stage::new(staging), BTreeMap::new());
-        Ok(Self { stage, found, _lock: lock, _temporary: temporary })
+        Ok(Self { stage, found, lock, temporary })
+    }
+
+    /// False if there was nothing to uninstall. A store that has appeared since is not locked.
+    pub fn is_open(&self) -> bool {
+        self.lock.is_some() || self.temporary.is_some()
     }
 }
 

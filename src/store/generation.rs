@@ -37,9 +37,9 @@ pub struct Manifest {
     pub created: Time,
     pub command: String,
     pub table: Table,
-    /// Foreign files that stood in place of entries when it was made, and were left there.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub files_left: BTreeMap<PluginName, Digest>,
+    /// For a generation that follows k3s: the foreign files that it left in place of entries.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub files_left: Option<BTreeMap<PluginName, Digest>>,
 }
 
 impl Manifest {
@@ -113,7 +113,7 @@ impl Store {
             }
         }
         let parent = self.generations().ok()?.into_iter().rfind(|other| *other < number);
-        let (created, command, files_left) = (Time::now(), "repaired".into(), BTreeMap::new());
+        let (created, command, files_left) = (Time::now(), "repaired".into(), None);
         let manifest = Manifest { number, parent, created, command, table, files_left };
         self.is_table_intact(&manifest).then_some(manifest)
     }

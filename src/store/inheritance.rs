@@ -6,7 +6,7 @@ use cni_shim_entry::layout::ATTACHMENTS;
 use cni_shim_entry::record::Record;
 use cni_shim_entry::sys::Access;
 
-use super::{Store, disk};
+use super::{Store, Table, disk};
 use crate::names::{Generation, PluginName};
 
 impl Store {
@@ -18,11 +18,13 @@ impl Store {
     pub fn inherit_recorded_pods(&self, heir: Generation, names: &BTreeSet<PluginName>) {
         let Ok(adopted) = self.manifest(heir) else { return };
         let differences = |number: u64| -> Vec<PluginName> {
-            let held = self.manifest(Generation(number)).map(|it| it.table).unwrap_or_default();
-            let differing = held.into_iter().filter(|(name, row)| {
-                adopted.table.get(name).is_none_or(|it| it.build.digest != row.build.digest)
-            });
-            differing.map(|(name, _)| name).collect()
+            let Ok(held) = self.manifest(Generation(number)) else { return Vec::new() };
+            let digest =
+                |table: &Table, name: &PluginName| Some(table.get(name)?.build.digest.clone());
+            let all = held.table.keys().chain(names);
+            all.filter(|name| digest(&held.table, name) != digest(&adopted.table, name))
+                .cloned()
+                .collect()
         };
         let mut known = BTreeMap::new();
         for container in disk::list(&self.path(ATTACHMENTS)).unwrap_or_default() {
@@ -38,8 +40,15 @@ impl Store {
                 if differing.iter().any(|name| names.contains(name))
                     && !differing.iter().any(is_in_use)
                 {
+                    // From now on these builds are its own, so a later adoption does not move it.
+                    let mut moved = Record { generation: heir.0, ..*record };
+                    for name in differing.iter().filter(|name| names.contains(name)) {
+                        if !moved.may_have_passed(name.as_str().as_bytes()) {
+                            moved.note_passing(name.as_str().as_bytes());
+                        }
+                    }
                     // As for a call, a record that cannot be written fails nothing.
-                    let _ = records.write(*line, &Record { generation: heir.0, ..*record });
+                    let _ = records.write(*line, &moved);
                 }
             }
         }

@@ -37,6 +37,9 @@ pub struct State {
     pub adopted: BTreeMap<PluginName, Adoption>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub declared: Option<Declared>,
+    /// Add-ons that were taken from a k3s release's own `bin`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub rescued: BTreeSet<PluginName>,
     /// What k3s's `current` link said at the last sync.
     pub k3s_seen: Option<String>,
     /// Calls do not follow k3s.
@@ -134,7 +137,8 @@ impl Store {
         }
     }
 
-    /// The first state is written before the first generation, so generations imply a lost state.
+    /// A state is written before the first generation is. So if there are generations and no
+    /// readable state, the state was lost.
     fn recover_state(&self, head: Option<Head>) -> Result<(State, Option<&'static str>)> {
         let generations = self.generations()?;
         let Some(&last) = generations.last() else { return Ok((State::default(), None)) };

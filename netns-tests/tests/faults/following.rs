@@ -29,6 +29,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_rollback_holds_against_an_upgrade_not_yet_followed),
         Test::new(an_add_ons_rollback_does_not_swallow_an_upgrade),
         Test::new(rollbacks_undo_an_upgrade_and_then_the_installer_before_it),
+        Test::new(a_rollback_undoes_an_upgrade_that_came_after_a_broken_file),
         Test::new(a_file_keeps_a_name_that_k3s_starts_to_bundle),
         Test::new(no_follow_leaves_it_to_sync),
         Test::new(a_call_adopts_and_replaces_nothing),
@@ -265,6 +266,15 @@ fn rollbacks_undo_an_upgrade_and_then_the_installer_before_it() {
         scene.assert_serving(&["multus"], multus);
         scene.assert_serving(&NAMES, "k3s@a");
     }
+}
+
+fn a_rollback_undoes_an_upgrade_that_came_after_a_broken_file() {
+    let scene = Scene::with_k3s();
+    files::write_program(scene.top("portmap"), "half a download");
+    scene.upgrade_k3s("b");
+    scene.assert_follows("k3s@b");
+    scene.run(["rollback"]);
+    scene.assert_serving(&["bridge"], "k3s@a");
 }
 
 fn a_file_keeps_a_name_that_k3s_starts_to_bundle() {

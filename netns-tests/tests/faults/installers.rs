@@ -213,14 +213,21 @@ fn deleting_every_visible_file_loses_nothing() {
 
 fn an_adopted_file_tears_down_the_pods_that_it_set_up() {
     let scene = Scene::with(&["core@1"]);
-    let [earlier, later] = ["earlier", "later"].map(|id| scene.pod(id));
+    let [earlier, later, last] = ["earlier", "later", "last"].map(|id| scene.pod(id));
     assert_eq!(NAMES.map(|name| scene.served("ADD", name, &earlier)), ["core@1", "core@1"]);
     write_plugin(scene.top("portmap"), "installer@1");
     assert_eq!(NAMES.map(|name| scene.served("ADD", name, &later)), ["core@1", "installer@1"]);
     // The installer's pod restarts, so the file is newer than both pods.
     write_plugin(scene.top("portmap"), "installer@1");
 
-    scene.put("core@2", &NAMES);
+    scene.run(["sync"]);
+    write_plugin(scene.top("portmap"), "installer@2");
+    write_plugin(scene.top("tuning"), "dropped-in");
+    assert_eq!(scene.served("ADD", "bridge", &last), "core@1");
+    assert_eq!(scene.served("ADD", "tuning", &last), "dropped-in");
+
+    scene.put("core@2", &["bridge", "portmap", "tuning"]);
+    assert_eq!(scene.served("DEL", "tuning", &last), "dropped-in");
     assert_eq!(NAMES.map(|name| scene.served("DEL", name, &earlier)), ["core@1", "core@1"]);
     assert_eq!(NAMES.map(|name| scene.served("DEL", name, &later)), ["core@1", "installer@1"]);
 }

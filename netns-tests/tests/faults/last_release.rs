@@ -11,6 +11,7 @@ use crate::support::{NAMES, Scene, write_plugin};
 pub fn tests() -> Vec<Test> {
     let tests = [
         Test::new(it_serves_rolls_back_and_uninstalls),
+        Test::new(a_bare_rollback_does_not_guess_which_change_came_last),
         Test::new(old_and_new_entries_work_side_by_side),
     ];
     tests.map(|test| test.needs([LastRelease])).into()
@@ -93,4 +94,12 @@ fn old_and_new_entries_work_side_by_side() {
             assert_eq!(NAMES.map(|name| scene.served(verb, name, &pod)), ["k3s@b", "mine@1"]);
         }
     }
+}
+
+fn a_bare_rollback_does_not_guess_which_change_came_last() {
+    let (scene, _) = written_by_the_last_release();
+    write_plugin(scene.top("portmap"), "installer@1");
+    scene.try_run(["rollback"]).fails_with("`cni-shim rollback 4` to undo only the file");
+    scene.run(["rollback", "4"]);
+    assert_eq!(NAMES.map(|name| scene.serving(name).unwrap()), ["k3s@b", "mine@1"]);
 }

@@ -85,12 +85,16 @@ impl Model {
         // A pod that an adopted file may have set up moves, if that changes no build which it ran.
         let active = self.active();
         for (pod, (number, _)) in &mut self.pods {
-            let mut differing = self.generations[number].0.clone();
-            differing.retain(|name, row| table.get(name).is_none_or(|it| it.0 != row.0));
-            if differing.keys().any(|name| adopted.contains_key(name))
-                && !differing.keys().any(|name| self.passed[pod].contains(name))
+            let held = &self.generations[number].0;
+            let label = |table: &Table, name: &str| table.get(name).map(|row| row.0.clone());
+            let mut differing = BTreeSet::from_iter(held.keys().chain(adopted.keys()).copied());
+            differing.retain(|name| label(held, name) != label(&table, name));
+            let passed = self.passed.get_mut(pod).unwrap();
+            if differing.iter().any(|name| adopted.contains_key(name))
+                && differing.is_disjoint(passed)
             {
                 *number = active;
+                passed.extend(differing.iter().filter(|name| adopted.contains_key(*name)));
             }
         }
 

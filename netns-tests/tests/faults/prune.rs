@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_deleted_pod_holds_its_generation_until_it_expires),
         Test::new(a_call_in_flight_is_not_broken),
         Test::new(debris_goes),
+        Test::new(a_held_build_outlives_its_bundle),
         Test::new(a_dry_run_lists_what_it_would_prune),
         Test::new(removing_a_bundle_that_only_its_mark_keeps_is_a_change),
         Test::new(remove_says_what_keeps_a_bundle),
@@ -148,4 +149,13 @@ fn remove_says_what_keeps_a_bundle() {
     let advice = output.stdout.split('`').skip(1).step_by(2);
     advice.for_each(|command| drop(scene.run(command.split(' ').skip(1))));
     assert_eq!(files::names(scene.store("bundles")), ["core@2"]);
+}
+
+fn a_held_build_outlives_its_bundle() {
+    let scene = Scene::with(&["core@1"]);
+    let pod = scene.attach("a");
+    scene.put("core@2", &NAMES);
+    std::fs::remove_dir_all(scene.store("bundles/core@1")).unwrap();
+    scene.run(["prune"]);
+    assert_eq!(scene.served("DEL", "bridge", &pod), "core@1");
 }

@@ -211,7 +211,8 @@ fn install_rescues_an_add_on_on_a_managed_node() {
     assert!(scene.run(["install"]).says("multus stranded in"));
     scene.assert_serving(&["multus"], "multus@1");
 
-    scene.run(["remove", "multus"]);
+    scene.run(["remove", scene.status_of("plugins", "multus")["bundle"].as_str().unwrap()]);
+    scene.run(["prune", "--keep", "0"]);
     assert_eq!(scene.json(["install"])["changed"], false);
     scene.k3s().assert_only_plugins_ran();
 }

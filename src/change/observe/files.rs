@@ -11,7 +11,7 @@ use anyhow::Result;
 use crate::change::Request;
 use crate::change::snapshot::{File, Loose, Occupant, Snapshot, Verdict};
 use crate::change::workspace::Workspace;
-use crate::names::{PluginName, Time};
+use crate::names::{Digest, PluginName, Time};
 use crate::source::{self, Skipped, Stage, label};
 use crate::store::top::{Found, Kind};
 use crate::store::{self, Row, Store, disk};
@@ -80,7 +80,7 @@ pub fn judge_all(
         let (path, row) = (store.dir().join(name), table.and_then(|table| table.get(name)));
         if matches!(request, Request::FollowK3s | Request::Trace(_) | Request::Release(_)) {
             // These adopt nothing. A new generation only notes which files it left in place.
-            file.digest = request.is_on_call().then(|| store::hash_file(&path).ok()).flatten();
+            file.digest = request.is_on_call().then(|| hash(&path)).flatten();
             continue;
         }
 
@@ -109,11 +109,17 @@ pub fn judge_all(
             }
             verdict => verdict?,
         };
-        if let Verdict::Plugin(plugin) = &file.verdict {
-            file.digest = Some(plugin.build.digest.clone());
-        }
+        file.digest = match &file.verdict {
+            Verdict::Plugin(plugin) => Some(plugin.build.digest.clone()),
+            _ => hash(&path),
+        };
     }
     Ok(())
+}
+
+fn hash(path: &Path) -> Option<Digest> {
+    path.metadata().ok().filter(|metadata| metadata.len() <= source::PLUGIN_MAX)?;
+    store::hash_file(path).ok()
 }
 
 fn is_fresh(path: &Path) -> bool {

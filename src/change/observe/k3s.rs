@@ -11,7 +11,7 @@ use crate::change::{Import, Request, workspace};
 use crate::k3s;
 use crate::names::PluginName;
 use crate::source::{Source, Stage};
-use crate::store::{self, Store, disk};
+use crate::store::{self, Bundle, Store, disk};
 
 pub fn read(
     store: &Store,
@@ -100,8 +100,12 @@ fn find_stranded(
             || snapshot.store.table().is_ok_and(|table| table.contains_key(&name))
             || found.linked.values().any(|offer| offer.builds.contains_key(&name))
             || found.stranded.iter().any(|(_, earlier)| earlier.contains_key(&name));
-        // A bare `install` undoes nothing, so it does not bring back what was removed.
-        if is_served || snapshot.store.has_logged(&format!("remove {name}")) {
+        // A name is rescued only once, so that a bare `install` never undoes a `remove`.
+        let is_from_here =
+            |it: &Bundle| bin == Path::new(&it.source) && it.builds.contains_key(&name);
+        let was_rescued = snapshot.store.state.rescued.contains(&name)
+            || snapshot.store.bundles.values().any(is_from_here);
+        if is_served || was_rescued {
             continue;
         }
         let path = bin.join(&name);

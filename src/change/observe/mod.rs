@@ -33,6 +33,9 @@ pub fn snapshot(
     workspace: &mut Workspace,
 ) -> Result<Snapshot> {
     let store = &options.store;
+    if !workspace.is_open() {
+        return Ok(Snapshot::empty(store.dir().into(), Time::now()));
+    }
     let mut snapshot = Snapshot {
         user: user::read(request),
         store: stored::read(store, request)?,

@@ -87,6 +87,8 @@ pub struct Remarks {
     pub skipped: Vec<Skipped>,
     /// Damage to the active generation that a sync cannot mend.
     pub unrepaired: Vec<String>,
+    /// A note explains why something that the user may have meant was not done.
+    pub fell_short: bool,
 }
 
 impl Remarks {

@@ -24,6 +24,7 @@ pub fn remove(snapshot: &Snapshot, target: &mut Target, removal: &Removal) -> Re
             if is_plugin {
                 names.insert(name.clone());
                 for id in namesakes.filter(|id| target.timeline.state.waiting.contains(id)) {
+                    target.remarks.fell_short = true;
                     target.remarks.note(format!(
                         "the bundle {id} still waits to be activated; `cni-shim remove {id}` \
                          removes it"

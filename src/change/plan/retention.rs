@@ -98,7 +98,11 @@ pub fn pruning(snapshot: &Snapshot, target: &Target, keep: usize) -> Result<Prun
             let builds = target.bundles.values().flat_map(|bundle| bundle.builds.values());
             let staged = builds.filter(|build| snapshot.staged.contains(&build.digest));
             sizes.extend(staged.map(|build| (build.digest.clone(), build.size)));
-            for build in bundles.keys().flat_map(|id| target.bundles[id].builds.values()) {
+            // A kept generation needs its builds even if their bundle's directory was deleted.
+            let rows =
+                generations.keys().filter_map(|number| tables[number]).flat_map(Table::values);
+            let in_bundles = bundles.keys().flat_map(|id| target.bundles[id].builds.values());
+            for build in in_bundles.chain(rows.map(|row| &row.build)) {
                 sizes.remove(&build.digest);
             }
             pruning.freed_bytes = sizes.values().sum();
@@ -171,8 +175,7 @@ fn kept_bundles(
         let rows = tables.get(number).copied()??.values();
         rows.for_each(|row| keep(&row.bundle, Reason::InGeneration(*number)));
     }
-    // A build is kept by way of its bundle, so one whose bundle is lost would be taken for debris.
-    table.values().all(|row| target.bundles.contains_key(&row.bundle)).then_some(kept)
+    Some(kept)
 }
 
 /// Entries that the active table lacks, unless one of the `held` tables needs them for a DEL.

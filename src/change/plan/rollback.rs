@@ -60,12 +60,23 @@ fn latest_change(
     let (mut earlier, mut is_overwritten) = (BTreeSet::new(), false);
     for (name, file) in snapshot.files().filter(|(name, _)| !catalog::is_watched(name.as_str())) {
         let Some(row) = active.table.get(name) else { continue };
-        if file.digest.is_some() && file.digest.as_ref() == active.files_left.get(name) {
+        let left = active.files_left.as_ref().and_then(|files| files.get(name));
+        if left.is_some() && file.digest.as_ref() == left {
             earlier.insert(name.clone());
         } else {
             is_overwritten |= file.digest.as_ref() != Some(&row.build.digest);
         }
     }
+    // cni-shim 0.1 did not note the files that it left when it followed k3s.
+    let is_order_unknown = active.files_left.is_none() && active.command.starts_with("sync ");
+    ensure!(
+        !(is_overwritten && is_order_unknown),
+        "a foreign file stands in place of an entry, and it may be older or newer than k3s's \
+         upgrade; run `cni-shim rollback {}` to undo only the file, or `cni-shim rollback {}` to \
+         undo both",
+        active.number,
+        text::list(active.parent)
+    );
     let number = if is_overwritten { Some(active.number) } else { active.parent };
     let number = number.with_context(|| {
         format!("generation {} is the first, so there is nothing to roll back to", active.number)

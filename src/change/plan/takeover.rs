@@ -78,6 +78,7 @@ fn stranded_add_ons(snapshot: &Snapshot, target: &mut Target) -> Result<Vec<Clai
     let mut claims = Vec::new();
     for (bin, plugins) in snapshot.k3s.iter().flat_map(|k3s| &k3s.stranded) {
         for name in plugins.keys() {
+            target.timeline.state.rescued.insert(name.clone());
             target.remarks.note(format!("found {name} stranded in {}", bin.display()));
         }
         claims.extend(bundles::add_loose(snapshot, target, bin, plugins.clone())?);

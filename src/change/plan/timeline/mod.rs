@@ -105,7 +105,7 @@ impl Timeline {
         let earlier = self.steps.len();
         self.upgrade(command, &own);
         if let Some(step) = self.steps.get_mut(earlier) {
-            step.manifest.files_left = left;
+            step.manifest.files_left = Some(left);
         }
     }
 
@@ -192,7 +192,7 @@ impl Timeline {
         let number = Generation::after(self.state.last);
         self.state.last = Some(number);
         let (parent, created) = (self.state.active, self.now);
-        let files_left = BTreeMap::new();
+        let files_left = None;
         let manifest =
             Manifest { number, parent, created, command: command.clone(), table, files_left };
         self.switch(command, manifest, true);
