@@ -50,7 +50,7 @@ fn render(template: &str) -> Option<String> {
             ["if", name] if outer?.index == Some(name) => {
                 blocks.push(Block { is_printed: false, ..*outer? });
             }
-            ["end"] => drop(blocks.pop()?),
+            ["end"] => _ = blocks.pop()?,
             [".PodCIDR"] => value = POD_CIDR,
             [name] if name == "." || name.starts_with('$') => value = outer?.item,
             _ => return None,

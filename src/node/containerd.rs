@@ -215,3 +215,15 @@ fn apply(cri: &Table, runtime: &mut Runtime) {
     let option = ["containerd", "runtimes", handler.unwrap_or("runc"), "options", "SystemdCgroup"];
     runtime.systemd_cgroup = lookup(cri, &option).and_then(Value::as_bool) == Some(true);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_release_reads_a_file_with_no_version_in_its_own_way() {
+        let read = |release| tables_read(None, Kind::Containerd2, Some(release));
+        assert_eq!([(2, 0), (2, 2), (2, 3), (3, 0)].map(read), [3..=3, 3..=3, 1..=3, 1..=3]);
+        assert_eq!(tables_read(None, Kind::Containerd1, Some((1, 7))), 1..=1);
+    }
+}
