@@ -72,6 +72,13 @@ ids! {
     BridgeAddressStale = "bridge-address-stale",
     RangeOverlapsLan = "range-overlaps-lan",
     MtuTooLarge = "mtu-too-large",
+    RulesLost = "rules-lost",
+    HostportShadowed = "hostport-shadowed",
+    AddressShared = "address-shared",
+    StateFileEmpty = "state-file-empty",
+    DelFailing = "del-failing",
+    SandboxLoop = "sandbox-loop",
+    CallHanging = "call-hanging",
 }
 
 impl Serialize for Id {

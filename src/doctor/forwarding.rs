@@ -6,11 +6,11 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use cni_shim_kernel::iptables::LegacyTable;
 use cni_shim_kernel::nftables::{Family, Ruleset, TableFamily};
 use cni_shim_kernel::rtnl::Link;
-use cni_shim_kernel::{iptables, sysctl};
+use cni_shim_kernel::sysctl;
 use ipnetwork::IpNetwork;
-use memchr::memmem;
 
 use super::network::{Host, Routed, subnet_of};
 use super::{Finding, Id, Node, firewall};
@@ -89,10 +89,10 @@ fn bridge_netfilter_off(
 fn has_kube_proxy(ruleset: &Ruleset, family: Family) -> bool {
     let tables = if family == Family::V4 { TableFamily::Ip } else { TableFamily::Ip6 };
     let has = |table, chain| ruleset.rules(tables, table, chain).is_ok_and(|it| !it.is_empty());
-    let legacy = || iptables::legacy_table(family, "nat").unwrap_or_default();
+    let legacy = || LegacyTable::read(family, "nat").ok().flatten();
     has("nat", "KUBE-SERVICES")
         || has("kube-proxy", "services")
-        || memmem::find(&legacy(), b"KUBE-SERVICES\0").is_some()
+        || legacy().is_some_and(|table| !table.summaries("KUBE-SERVICES").is_empty())
 }
 
 /// `first` is what must be done before the sysctl can be set.

@@ -17,6 +17,7 @@ mod kubeconfig;
 mod links;
 mod network;
 mod plugins;
+mod pods;
 mod pools;
 pub mod prometheus;
 mod providers;
@@ -36,7 +37,7 @@ use crate::change;
 use crate::names::PluginName;
 use crate::netconf::{self, ConfFile, Need};
 use crate::node::{self, Runtime};
-use crate::pods;
+use crate::pods::{GRACE, delegated_needs};
 use crate::store::Store;
 
 const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
@@ -60,6 +61,7 @@ const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
     providers::check,
     links::check,
     forwarding::check,
+    pods::check,
 ];
 
 #[derive(Serialize)]
@@ -133,7 +135,7 @@ struct Node {
     host: Result<Host>,
     /// The needs of the networks that only multus's pods tell of.
     delegated: Vec<Need>,
-    pods: pods::Diagnosis,
+    pods: crate::pods::Diagnosis,
 }
 
 impl Node {
@@ -153,12 +155,12 @@ impl Node {
             given: Vec::new(),
             host: Host::read(),
             delegated: Vec::new(),
-            pods: pods::Diagnosis::default(),
+            pods: Default::default(),
         };
         if node.is_real() {
             let configured = Vec::from_iter(node.needs().map(|(_, need)| need.clone()));
-            node.delegated = pods::delegated_needs(&configured, dir, &node.bin_dirs());
-            node.pods = pods::diagnose(store, &configured, pods::GRACE);
+            node.delegated = delegated_needs(&configured, dir, &node.bin_dirs());
+            node.pods = crate::pods::diagnose(store, &configured, GRACE);
         }
         node
     }

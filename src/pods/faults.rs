@@ -132,8 +132,11 @@ impl Pods {
             {
                 faults.push(Fault::FailingDel { pod: id(), since });
             }
+            // A daemon that a plugin left running keeps the variables of an ADD that is over.
+            let is_added = pod.cached.iter().any(|it| !it.is_delegate && it.pod.ifname != "lo");
+            let calls = pod.calls.iter().filter(|call| call.command != "ADD" || !is_added);
             // The youngest of the processes is the one that the others wait for.
-            let hanging = pod.calls.iter().filter(|call| call.age >= HANG);
+            let hanging = calls.filter(|call| call.age >= HANG);
             let hanging = hanging.max_by_key(|call| (std::cmp::Reverse(call.age), call.pid));
             faults.extend(hanging.map(|call| Fault::HangingCall { pod: id(), call: call.clone() }));
         }

@@ -33,10 +33,10 @@ pub struct LegacyTable {
 }
 
 /// A `struct ipt_entry` or `struct ip6t_entry`.
-struct Entry<'a> {
-    header: &'a [u8],
-    matches: &'a [u8],
-    target: &'a [u8],
+pub(crate) struct Entry<'a> {
+    pub header: &'a [u8],
+    pub matches: &'a [u8],
+    pub target: &'a [u8],
 }
 
 impl LegacyTable {
@@ -80,6 +80,11 @@ impl LegacyTable {
         rules
     }
 
+    /// The offset of a chain's first rule.
+    pub(crate) fn start_of(&self, chain: &str) -> Option<usize> {
+        self.chains.iter().find_map(|(start, name)| (name == chain).then_some(*start))
+    }
+
     fn with_user_chains(mut self) -> Self {
         let heads =
             self.entries_from(0).filter_map(|(next, it)| Some((next, chain_named_by(&it)?)));
@@ -89,7 +94,10 @@ impl LegacyTable {
     }
 
     /// Each entry from `offset` on, with the offset of the next.
-    fn entries_from(&self, mut offset: usize) -> impl Iterator<Item = (usize, Entry<'_>)> {
+    pub(crate) fn entries_from(
+        &self,
+        mut offset: usize,
+    ) -> impl Iterator<Item = (usize, Entry<'_>)> {
         let (offsets_at, header_len) =
             if self.family == Family::V4 { (88, 112) } else { (140, 168) };
         iter::from_fn(move || {
@@ -129,11 +137,6 @@ impl LegacyTable {
     }
 }
 
-/// The rules of the table `name` in the kernel's own form, if it is loaded and can be read.
-pub fn legacy_table(family: Family, name: &str) -> Option<Vec<u8>> {
-    Some(LegacyTable::read(family, name).ok()??.entries)
-}
-
 /// An `ERROR` target stands before each of the user's chains, and at the end of the table.
 fn chain_named_by(entry: &Entry) -> Option<String> {
     let (_, _, info) = extensions(entry.target).find(|(name, ..)| name == "ERROR")?;
@@ -141,7 +144,7 @@ fn chain_named_by(entry: &Entry) -> Option<String> {
 }
 
 /// The name, revision and data of each match or target in `bytes`.
-fn extensions(mut bytes: &[u8]) -> impl Iterator<Item = (String, u8, &[u8])> {
+pub(crate) fn extensions(mut bytes: &[u8]) -> impl Iterator<Item = (String, u8, &[u8])> {
     iter::from_fn(move || {
         let (extension, rest) = bytes.split_at_checked(u16_at(bytes, 0)?)?;
         let ([_, _, name @ .., revision], info) =

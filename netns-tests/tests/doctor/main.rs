@@ -16,6 +16,7 @@ mod hostports;
 mod links;
 mod outage;
 mod output;
+mod pods;
 mod providers;
 mod real;
 mod runtime;
@@ -50,7 +51,9 @@ fn faults() -> impl Iterator<Item = fault::Fault> {
 }
 
 fn outages() -> impl Iterator<Item = outage::Outage> {
-    [forwarding::all(), firewall::all(), links::all(), providers::all()].into_iter().flatten()
+    [forwarding::all(), firewall::all(), links::all(), providers::all(), pods::all()]
+        .into_iter()
+        .flatten()
 }
 
 /// A unit test of doctor holds the manual to the code.

@@ -2,70 +2,43 @@
 
 use super::connection::Bits;
 use super::{Action, Connection, Rule, Truth, Walk, iptables_target};
-use crate::iptables;
+use crate::iptables::{LegacyTable, extensions};
 use crate::nftables::Family;
 
-/// The length of `struct ipt_entry`, after which come a rule's matches and its target.
-const ENTRY_LEN: usize = 112;
-/// Where that struct has its flags, the start of its target, its length and the hooks that reach it.
+/// Where `struct ipt_ip` has its flags. The bits that invert its conditions follow them.
 const FLAGS_OFFSET: usize = 82;
-const TARGET_OFFSET: usize = 88;
-const LENGTH_OFFSET: usize = 90;
-const HOOKS_OFFSET: usize = 92;
-/// Each match or target starts with its length, its name and its revision.
-const EXTENSION_HEADER_LEN: usize = 32;
 
 const VERDICT_DROP: i32 = -libc::NF_DROP - 1;
 const VERDICT_RETURN: i32 = -libc::NF_REPEAT - 1;
 
 pub fn rejecting_chain(connection: &Connection) -> Option<String> {
-    let table = iptables::legacy_table(Family::V4, "filter")?;
-    let (hook, name) = connection.hook();
+    let table = LegacyTable::read(Family::V4, "filter").ok()??;
+    let (_, name) = connection.hook();
     // A built-in chain's policy is its last rule. After an explicit RETURN it counts as accepting.
     let rejects =
-        Walk::rejects(base_chain(&table, hook)?, false, |start| chain(&table, *start, connection));
+        Walk::rejects(table.start_of(name)?, false, |start| chain(&table, *start, connection));
     rejects.then(|| format!("chain {name} of iptables-legacy"))
 }
 
-/// The kernel notes in each rule which hooks lead to it, and the built-in chains come first.
-fn base_chain(table: &[u8], hook: libc::c_int) -> Option<usize> {
-    let mut offset = 0;
-    loop {
-        let entry = table.get(offset..)?;
-        let hooks = u32::from_ne_bytes(*entry.get(HOOKS_OFFSET..)?.first_chunk()?);
-        if hooks & 1 << hook != 0 {
-            return Some(offset);
-        }
-        offset += number(entry, LENGTH_OFFSET)?.max(ENTRY_LEN);
-    }
-}
-
-/// The rules from `offset` up to the first that always decides. Every chain ends with such a rule.
-fn chain(table: &[u8], mut offset: usize, connection: &Connection) -> Option<Vec<Rule<usize>>> {
+/// The rules from `start` up to the first that always decides. Every chain ends with such a rule.
+fn chain(table: &LegacyTable, start: usize, connection: &Connection) -> Option<Vec<Rule<usize>>> {
     const GOTO: u8 = 2;
     let mut rules = Vec::new();
-    loop {
-        let entry = table.get(offset..)?;
-        let (target_start, length) = (number(entry, TARGET_OFFSET)?, number(entry, LENGTH_OFFSET)?);
-        let mut matches = entry.get(ENTRY_LEN..target_start)?;
-        let (target, settings, _) = extension(entry.get(target_start..length)?)?;
-        offset += length;
-
-        let mut applies = basic_conditions(entry.first_chunk()?, connection);
-        while !matches.is_empty() {
-            let (name, settings, rest) = extension(matches)?;
-            applies = applies.min(connection.iptables_match(name, settings));
-            matches = rest;
-        }
-        let action = match target {
+    for (next, entry) in table.entries_from(start) {
+        let ip = entry.header.first_chunk()?;
+        let matches = extensions(entry.matches)
+            .map(|(name, _, settings)| connection.iptables_match(&name, settings));
+        let applies = matches.fold(basic_conditions(ip, connection), Truth::min);
+        let (target, _, settings) = extensions(entry.target).next()?;
+        let action = match target.as_str() {
             "" => match i32::from_ne_bytes(*settings.first_chunk()?) {
                 VERDICT_DROP => Some(Action::Reject),
                 VERDICT_RETURN => Some(Action::Return),
                 ..0 => Some(Action::Pass),
                 // A rule with no target only counts packets, and leads to the next rule.
-                next if next as usize == offset => None,
-                start if entry[FLAGS_OFFSET] & GOTO != 0 => Some(Action::Goto(start as usize)),
-                start => Some(Action::Jump(start as usize)),
+                offset if offset as usize == next => None,
+                offset if ip[FLAGS_OFFSET] & GOTO != 0 => Some(Action::Goto(offset as usize)),
+                offset => Some(Action::Jump(offset as usize)),
             },
             name => iptables_target(name),
         };
@@ -75,6 +48,7 @@ fn chain(table: &[u8], mut offset: usize, connection: &Connection) -> Option<Vec
             return Some(rules);
         }
     }
+    None
 }
 
 /// `struct ipt_ip`: what `-s`, `-d`, `-i`, `-o`, `-p` and `-f` ask for.
@@ -97,16 +71,4 @@ fn basic_conditions(ip: &[u8; 84], connection: &Connection) -> Truth {
     ];
     let conditions = conditions.map(|(truth, bit)| truth.inverted_if(inverted & bit != 0));
     conditions.into_iter().fold(Truth::Yes, Truth::min)
-}
-
-/// The name and the settings of the match or target that `bytes` start with, and what follows it.
-fn extension(bytes: &[u8]) -> Option<(&str, &[u8], &[u8])> {
-    let (own, rest) = bytes.split_at_checked(number(bytes, 0)?)?;
-    let (header, settings) = own.split_at_checked(EXTENSION_HEADER_LEN)?;
-    let name = header[2..].split(|byte| *byte == 0).next()?;
-    Some((str::from_utf8(name).ok()?, settings, rest))
-}
-
-fn number(bytes: &[u8], offset: usize) -> Option<usize> {
-    super::number(bytes, offset).map(usize::from)
 }

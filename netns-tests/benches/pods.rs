@@ -1,0 +1,92 @@
+//! What it costs to look at a node's pods when nothing is wrong.
+
+use std::env;
+use std::fmt::Write;
+use std::process::Command;
+
+use cni_shim_lab::measure::{Samples, heading};
+use cni_shim_lab::{
+    Attachment, Component, Netns, Run, StableDir, cache, files, network, node, traffic,
+};
+use serde_json::{Value, json};
+
+const ROUNDS: usize = 21;
+/// kubelet's usual limit, and ten times that.
+const SIZES: [usize; 2] = [110, 1100];
+/// A bridge takes 1,023 ports at most.
+const PODS_OF_A_BRIDGE: usize = 1000;
+const SERVICES: usize = 500;
+const COMMANDS: [&str; 1] = ["doctor"];
+
+fn main() {
+    node::enter(&[Component::Shim, Component::Plugins19, Component::Program("time")]);
+    // SAFETY: there is no other thread yet. cargo's library path would slow dynamic programs down.
+    unsafe { env::remove_var("LD_LIBRARY_PATH") };
+    let stable = StableDir::new("/opt/cni/bin");
+    stable.install_set(Component::Plugins19);
+    files::write("/etc/containerd/config.toml", "version = 3");
+    files::write("/etc/cni/net.d/10-lab.conflist", network_of(0).to_string());
+    traffic::lan();
+    add_services();
+
+    heading("A healthy node", "Command | Pods | p50, ms | Slowest, ms | Peak memory, MiB");
+    let mut started = 0;
+    for size in SIZES {
+        (started..size).for_each(|number| start_pod(&stable, number));
+        started = size;
+        COMMANDS.iter().for_each(|command| measure(command, size));
+    }
+}
+
+fn network_of(pod: usize) -> Value {
+    let (mut list, bridge) = (network::bridge_chain("1.0.0"), pod / PODS_OF_A_BRIDGE);
+    list["name"] = format!("cbr{bridge}").into();
+    list["plugins"][0]["bridge"] = format!("cni{bridge}").into();
+    list["plugins"][0]["ipam"]["ranges"] =
+        json!([[{"subnet": format!("10.{}.0.0/20", 50 + bridge)}]]);
+    list
+}
+
+/// Chains like kube-proxy's, which a reader of the node's rules must get past.
+fn add_services() {
+    let mut rules = String::from("*nat\n-N KUBE-SERVICES\n-A PREROUTING -j KUBE-SERVICES\n");
+    for number in 0..SERVICES {
+        let (chain, address) =
+            (format!("KUBE-SVC-{number}"), format!("10.43.{}.{}", number / 256, number % 256));
+        writeln!(rules, "-N {chain}\n-A KUBE-SERVICES -d {address} -j {chain}").unwrap();
+        writeln!(rules, "-A {chain} -j DNAT --to 10.50.0.2").unwrap();
+    }
+    Command::new("iptables-restore").run_with(rules + "COMMIT\n").ok();
+}
+
+/// Does what containerd does. Every tenth pod has a hostPort.
+fn start_pod(stable: &StableDir, number: usize) {
+    let netns = Netns::new(&format!("cni-{number}"));
+    let args = format!("IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=web-{number}");
+    let mut pod = Attachment { args, ..Attachment::new(&format!("{number:064x}"), netns.path()) };
+    if number.is_multiple_of(10) {
+        let mapping = json!({"hostPort": 10_000 + number, "containerPort": 80, "protocol": "tcp"});
+        pod = pod.with_capability("portMappings", json!([mapping]));
+    }
+    let loopback =
+        json!({"cniVersion": "0.3.1", "name": "cni-loopback", "plugins": [{"type": "loopback"}]});
+    for (list, ifname) in [(loopback, "lo"), (network_of(number), "eth0")] {
+        pod.ifname = ifname.into();
+        let result = stable.caller().add(&list, &pod).unwrap();
+        cache::write(cache::RUNTIME, &list, &pod, &result);
+    }
+}
+
+fn measure(command: &str, pods: usize) {
+    let (mut samples, mut peak_kib) = (Samples::default(), 0_u32);
+    for _ in 0..ROUNDS {
+        let mut time = Command::new("time");
+        time.arg("--format=%M").arg(Component::Shim.path()).args([command, "--json"]);
+        let output = samples.take(|| time.run()).ok();
+        let report = output.json();
+        assert!(report["findings"] == json!([]) || report["items"] == json!([]), "{report}");
+        peak_kib = peak_kib.max(output.stderr.trim().parse().unwrap());
+    }
+    let (p50, slowest, peak) = (samples.p50(), samples.max(), f64::from(peak_kib) / 1024.0);
+    println!("| `{command}` | {pods} | {p50:.0} | {slowest:.0} | {peak:.1} |");
+}
