@@ -57,6 +57,7 @@ for arch; do
     name=cni-shim-$version-$arch
     install -Dt "$work/$name/bin" "${programs[@]/#/$built/}"
     cp -r "$work/share" "$work/$name"
+    install -m644 -Dt "$work/$name/lib/systemd/system" packaging/systemd/cni-shim-heal.*
     notices >"$work/$name/share/doc/cni-shim/NOTICES"
 
     install "$built/cni-shim" "dist/$name"

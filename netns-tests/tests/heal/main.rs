@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 mod freeing;
+mod guest;
 mod listing;
 mod restoring;
 mod safety;
@@ -15,6 +16,6 @@ fn main() -> ExitCode {
         restoring::tests(),
         freeing::tests(),
         safety::tests(),
-        soak::tests(),
+        soak::tests(), guest::tests(),
     ])
 }

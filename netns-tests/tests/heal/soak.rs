@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::{env, fs, thread};
 
 use cni_shim_lab::traffic::{NODE, Protocol::Tcp, probe};
-use cni_shim_lab::{Netns, Test, assert_nothing_left, cache, files, wait_for};
+use cni_shim_lab::{Netns, Test, assert_nothing_left, cache, files, sh, wait_for};
 use serde_json::{Value, json};
 
 use crate::site::{BIN_DIR, LEASES, Maker, Site, Workload, attachment, on_node, outcomes};
@@ -79,8 +79,9 @@ impl Churn {
         let has_room = || cni_shim_lab::leases().len() < 39 - WORKERS;
         wait_for("heal to free an address", has_room);
         let pod = self.site.start(name, Some(port));
-        assert!(
-            self.in_use.lock().unwrap().insert(pod.address()),
+// Under load the node can miss the pod's ARP announcement, and keep the last holder's MAC.
+sh(format!("ip neighbour flush to {}", pod.address()));
+assert!(self.in_use.lock().unwrap().insert(pod.address()),
             "{} was given twice",
             pod.address()
         );
@@ -133,6 +134,10 @@ impl Churn {
         assert_eq!(lease.ok(), Some(format!("{name}\r\neth0")));
         // A loaded machine can miss one answer. A rule that is gone stays gone, or fails the healer.
         let answer = (0..40).find_map(|_| probe(&self.site.lan, Tcp, (NODE, port)));
-        assert_eq!(answer.map(|it| it.server).as_ref(), Some(name));
+        let evidence = || {
+let address = pod.address();
+sh(format!("ip neighbour show {address}; ip -n {name} link; nft list ruleset | grep -wE '{address}|{port}' || :"))
+};
+assert_eq!(answer.map(|it| it.server).as_ref(), Some(name), "{}", evidence());
     }
 }
