@@ -11,13 +11,14 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
 use cni_shim_cni::caller::{self, List};
+use cni_shim_cni::json::Fields;
 use cni_shim_cni::{Call, Outcome, Version, host_local};
 use serde_json::{Value, json};
 
 use super::plugins::Plugins;
 use super::stand_in::StandIn;
 use super::{Item, Options, RUN_DIR, Subject, holdings, table};
-use crate::catalog::RuleKind;
+use crate::catalog::{self, RuleKind};
 use crate::node::libcni::Cached;
 use crate::pods::{Backend, Diagnosis, Lease, Owner, Pod, Pods, State};
 
@@ -99,7 +100,12 @@ fn in_parallel(
 /// Sends the DEL of each cached attachment. multus's delegates get one only if multus sent none.
 fn delete(plugins: &Plugins, pod: &Pod, pods: &Pods) -> Result<()> {
     let results = pod.cached.iter().filter(|it| it.path.exists()).map(|cached| {
-        if let Ok(list) = List::parse(&cached.config) {
+        if let Ok(mut list) = List::parse(&cached.config) {
+// Upstream's portmap takes longer than the rest of the chain, even with nothing to remove.
+if pods.forwarded.is_some() && !pod.rules.iter().any(|it| it.kind == RuleKind::HostPort) {
+    let kind = |plugin: &Value| catalog::get(plugin.text("type")?)?.rules;
+    list.plugins.retain(|plugin| kind(plugin) != Some(RuleKind::HostPort));
+}
             // The path of its namespace may be another pod's by now.
             let call = caller::Pod { netns: String::new(), ..cached.pod.clone() };
             plugins.as_runtime().del(&list, &call, own_result(cached, pod, pods).as_ref())?;
