@@ -218,11 +218,6 @@ fn release(context: &Context, args: Release) -> Result<Exit> {
     Ok(args.flags.exit(released.changed))
 }
 
-/// The attachments of the one pod that `pod` names.
-fn of_pod<'a>(all: &'a [Attachment], pod: &str) -> Result<Vec<&'a Attachment>> {
-    text::of_pod(all, pod, |it| (&it.container, it.pod.as_deref()))
-}
-
 fn table(attachments: &[Attachment]) -> Vec<String> {
     let row = |it: &Attachment| {
         let state = match (it.deleted, it.refused) {

@@ -6,15 +6,18 @@ use super::args::Checked;
 use super::{Context, Exit, Report, change};
 use crate::change::Request;
 use crate::change::report::Uninstalled;
+use crate::store::Build;
 use crate::{heal, pods, text};
 
 pub fn run(context: &Context, flags: Checked) -> Result<Exit> {
     let store = &context.store()?;
     let needs = &context.needs(store);
+    let bundles = store.bundles().unwrap_or_default();
+    let had_native = bundles.values().flat_map(|it| it.builds.values()).any(Build::is_native);
     let mut outcome = change::make(context, flags, &Request::Uninstall)?.uninstalled();
     let (grace, dry_run) = (pods::GRACE, flags.changing.dry_run);
     let retire = || heal::retire_native_table(&heal::Options { store, needs, grace, dry_run });
-    match outcome.changed.then(retire).flatten() {
+    match had_native.then(retire).flatten() {
         Some(item) if item.outcome == heal::Outcome::Failed => {
             outcome.warnings.push(item.to_string())
         }

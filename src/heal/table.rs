@@ -52,7 +52,7 @@ pub fn retire(options: &Options, pods: &Pods) -> Option<Item> {
         // The table has the rules that make route_localnet safe, so it goes second.
         keys.iter().try_for_each(|key| sysctl::set(key, "0"))?;
         let is_removed = Netfilter::open()
-            .and_then(|mut it| it.transact(|table| table.delete_table_if_unused(&is_dead)));
+            .and_then(|mut it| it.transact(|table| table.delete_table_if_unused(is_dead)));
         // portmap sets the key after its rules, so an ADD that came meanwhile shows here.
         if !keys.is_empty() && needs_localnet(&options.read_pods()) {
             keys.iter().try_for_each(|key| sysctl::set(key, "1"))?;

@@ -92,14 +92,14 @@ assert!(self.in_use.lock().unwrap().insert(pod.address()),
     fn life_cycle(&self, number: usize) {
         let dice = (number as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
         let (name, port) = (format!("pod{number}"), 10_000 + number as u16);
-        if dice % 7 == 0 {
+        if dice.is_multiple_of(7) {
             return self.crash_during_add(&name, port);
         }
         let pod = self.start(&name, port);
-        if dice / 7 % 2 == 0 {
+        if (dice / 7).is_multiple_of(2) {
             fs::remove_file(cache::path(cache::RUNTIME, &self.site.list, &pod.attachment)).unwrap();
         }
-        let is_recorded = dice / 14 % 3 != 0;
+        let is_recorded = !(dice / 14).is_multiple_of(3);
         if !is_recorded {
             fs::remove_file(format!("{BIN_DIR}/.cni-shim/attachments/{name}")).unwrap();
         }
