@@ -101,11 +101,12 @@ fn in_parallel(
 fn delete(plugins: &Plugins, pod: &Pod, pods: &Pods) -> Result<()> {
     let results = pod.cached.iter().filter(|it| it.path.exists()).map(|cached| {
         if let Ok(mut list) = List::parse(&cached.config) {
-// Upstream's portmap takes longer than the rest of the chain, even with nothing to remove.
-if pods.forwarded.is_some() && !pod.rules.iter().any(|it| it.kind == RuleKind::HostPort) {
-    let kind = |plugin: &Value| catalog::get(plugin.text("type")?)?.rules;
-    list.plugins.retain(|plugin| kind(plugin) != Some(RuleKind::HostPort));
-}
+            // Upstream's portmap takes longer than the rest of the chain, even with nothing to remove.
+            if pods.forwarded.is_some() && !pod.rules.iter().any(|it| it.kind == RuleKind::HostPort)
+            {
+                let kind = |plugin: &Value| catalog::get(plugin.text("type")?)?.rules;
+                list.plugins.retain(|plugin| kind(plugin) != Some(RuleKind::HostPort));
+            }
             // The path of its namespace may be another pod's by now.
             let call = caller::Pod { netns: String::new(), ..cached.pod.clone() };
             plugins.as_runtime().del(&list, &call, own_result(cached, pod, pods).as_ref())?;

@@ -74,7 +74,8 @@ pub fn run(options: &Options, own_path: &Path) -> Result<Report> {
     items.extend(restore::lost_rules(options, &diagnosis));
     items.extend(table::retire(options, &diagnosis.pods));
     items.extend(unsure(&diagnosis.pods));
-    let left = items.iter().filter(|it| it.remains && it.outcome == Outcome::Left && !options.dry_run);
+    let left =
+        items.iter().filter(|it| it.remains && it.outcome == Outcome::Left && !options.dry_run);
     left.for_each(|item| log::warn!("heal: {item}"));
     Ok(Report::new(options.store.dir().into(), options.dry_run, items))
 }

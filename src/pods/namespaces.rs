@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::thread;
 
 use cni_shim_kernel::netns::Netns;
 use cni_shim_kernel::rtnl::{Link, Rtnl};
@@ -61,7 +62,19 @@ pub struct Namespaces {
 
 impl Namespaces {
     /// Reads the namespaces at `paths`, and every other that a mount, a process or a link leads to.
+    ///
+    /// A thread of its own enters them. Otherwise whatever ends the processes of a pod's namespace
+    /// could find this one there, and a failure to leave would strand it.
     pub fn read<'a>(paths: impl Iterator<Item = &'a str>) -> Self {
+        let paths = BTreeSet::from_iter(paths);
+        let read = thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, || Self::read_here(paths)).ok()?.join().ok()
+        });
+        let blindness = Some("no thread could be started to read the namespaces");
+        read.unwrap_or_else(|| Self { blindness, ..Self::default() })
+    }
+
+    fn read_here(paths: BTreeSet<&str>) -> Self {
         let Ok(mut reader) = Reader::start() else {
             return Self {
                 blindness: Some("the node's links cannot be listed"),
@@ -70,7 +83,7 @@ impl Namespaces {
         };
         // After the links, so that the namespace of each link that was listed is mounted by now.
         let mounts = Mounts::read();
-        for path in BTreeSet::from_iter(paths) {
+        for path in paths {
             let found = match (reader.visit(path.as_ref()), mounts.find(path.as_ref())) {
                 (found @ Found::Namespace(_), _) | (found, None) => found,
                 (_, Some(mounted)) => reader.visit(&mounted).min(Found::Unknown),

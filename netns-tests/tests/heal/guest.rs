@@ -42,7 +42,9 @@ fn a_power_cut_and_then_a_clock_that_jumps() {
             scope.spawn(|| {
                 let pods = (0..).map(|number| (number, site.start(&format!("pod{number}"), None)));
                 let mut kept = Vec::new();
-                pods.for_each(|(number, pod)| if number % 3 == 1 { site.delete(pod) } else { kept.push(pod) });
+                pods.for_each(
+                    |(number, pod)| if number % 3 == 1 { site.delete(pod) } else { kept.push(pod) },
+                );
             });
             wait_for("some pods", || leases().len() > 4);
             // This commits the journal, as ext4 does every five seconds, and no file's content.
@@ -68,9 +70,18 @@ fn a_power_cut_and_then_a_clock_that_jumps() {
 
 fn the_timer_undoes_a_reload_of_nftables() {
     let units = "/etc/systemd/system/cni-shim-heal";
-    files::write(format!("{units}.service"), include_str!("../../../packaging/systemd/cni-shim-heal.service"));
-    files::write(format!("{units}.timer"), include_str!("../../../packaging/systemd/cni-shim-heal.timer"));
-    files::write(format!("{units}.timer.d/sooner.conf"), "[Timer]\nOnActiveSec=1s\nOnUnitInactiveSec=1s\n");
+    files::write(
+        format!("{units}.service"),
+        include_str!("../../../packaging/systemd/cni-shim-heal.service"),
+    );
+    files::write(
+        format!("{units}.timer"),
+        include_str!("../../../packaging/systemd/cni-shim-heal.timer"),
+    );
+    files::write(
+        format!("{units}.timer.d/sooner.conf"),
+        "[Timer]\nOnActiveSec=1s\nOnUnitInactiveSec=1s\n",
+    );
     files::copy_program(Shim.path(), "/usr/local/bin/cni-shim");
     sh("systemctl daemon-reload; systemctl start nftables");
     let site = native_site();
@@ -82,7 +93,9 @@ fn the_timer_undoes_a_reload_of_nftables() {
 
     sh("systemctl enable --now cni-shim-heal.timer");
     site.assert_serves(8080, "web");
-    wait_for("the log", || try_sh("journalctl -t cni-shim").says("restore the hostPort rules of default/web"));
+    wait_for("the log", || {
+        try_sh("journalctl -t cni-shim").says("restore the hostPort rules of default/web")
+    });
     sh("systemctl reload nftables");
     site.assert_serves(8080, "web");
 }

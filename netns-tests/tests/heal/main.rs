@@ -16,6 +16,7 @@ fn main() -> ExitCode {
         restoring::tests(),
         freeing::tests(),
         safety::tests(),
-        soak::tests(), guest::tests(),
+        soak::tests(),
+        guest::tests(),
     ])
 }

@@ -43,7 +43,9 @@ fn pods_churn_and_crash(maker: Maker) {
         let healer = scope.spawn(|| {
             let (mut runs, mut freed) = (0, 0);
             while !is_over.load(Relaxed) {
-                let report = churn.site.dir.try_run(["heal", "--grace", "0s", "--json"]).json();
+                let output = churn.site.dir.try_run(["heal", "--grace", "0s", "--json"]);
+                let report = output.json();
+                assert!(report["items"].is_array(), "{output:?}");
                 // Nothing flushes any rule here, so a lost one was taken by heal itself.
                 assert!(
                     outcomes(&report, "lost-rules").iter().all(|it| *it == "left"),
@@ -79,9 +81,10 @@ impl Churn {
         let has_room = || cni_shim_lab::leases().len() < 39 - WORKERS;
         wait_for("heal to free an address", has_room);
         let pod = self.site.start(name, Some(port));
-// Under load the node can miss the pod's ARP announcement, and keep the last holder's MAC.
-sh(format!("ip neighbour flush to {}", pod.address()));
-assert!(self.in_use.lock().unwrap().insert(pod.address()),
+        // Under load the node can miss the pod's ARP announcement, and keep the last holder's MAC.
+        sh(format!("ip neighbour flush to {}", pod.address()));
+        assert!(
+            self.in_use.lock().unwrap().insert(pod.address()),
             "{} was given twice",
             pod.address()
         );
@@ -135,9 +138,11 @@ assert!(self.in_use.lock().unwrap().insert(pod.address()),
         // A loaded machine can miss one answer. A rule that is gone stays gone, or fails the healer.
         let answer = (0..40).find_map(|_| probe(&self.site.lan, Tcp, (NODE, port)));
         let evidence = || {
-let address = pod.address();
-sh(format!("ip neighbour show {address}; ip -n {name} link; nft list ruleset | grep -wE '{address}|{port}' || :"))
-};
-assert_eq!(answer.map(|it| it.server).as_ref(), Some(name), "{}", evidence());
+            let address = pod.address();
+            sh(format!(
+                "ip neighbour show {address}; ip -n {name} link; nft list ruleset | grep -wE '{address}|{port}' || :"
+            ))
+        };
+        assert_eq!(answer.map(|it| it.server).as_ref(), Some(name), "{}", evidence());
     }
 }
