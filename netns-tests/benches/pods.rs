@@ -1,4 +1,4 @@
-//! What it costs to look at a node's pods when nothing is wrong.
+//! What it costs to look at a node's pods when nothing is wrong, and to free a full range.
 
 use std::env;
 use std::fmt::Write;
@@ -8,6 +8,7 @@ use cni_shim_lab::measure::{Samples, heading};
 use cni_shim_lab::{
     Attachment, Component, Netns, Run, StableDir, cache, files, network, node, traffic,
 };
+use cni_shim_lab::{assert_nothing_left, leases, sh, wait_for};
 use serde_json::{Value, json};
 
 const ROUNDS: usize = 21;
@@ -16,7 +17,7 @@ const SIZES: [usize; 2] = [110, 1100];
 /// A bridge takes 1,023 ports at most.
 const PODS_OF_A_BRIDGE: usize = 1000;
 const SERVICES: usize = 500;
-const COMMANDS: [&str; 1] = ["doctor"];
+const COMMANDS: [&str; 2] = ["doctor", "heal"];
 
 fn main() {
     node::enter(&[Component::Shim, Component::Plugins19, Component::Program("time")]);
@@ -26,9 +27,13 @@ fn main() {
     stable.install_set(Component::Plugins19);
     files::write("/etc/containerd/config.toml", "version = 3");
     files::write("/etc/cni/net.d/10-lab.conflist", network_of(0).to_string());
+
+    heading("One `heal` after 253 pods have died", "libcni's cache | Time, s | CPU, s");
+    free_a_full_range(&stable, "has them");
+    free_a_full_range(&stable, "was wiped");
+
     traffic::lan();
     add_services();
-
     heading("A healthy node", "Command | Pods | p50, ms | Slowest, ms | Peak memory, MiB");
     let mut started = 0;
     for size in SIZES {
@@ -45,6 +50,21 @@ fn network_of(pod: usize) -> Value {
     list["plugins"][0]["ipam"]["ranges"] =
         json!([[{"subnet": format!("10.{}.0.0/20", 50 + bridge)}]]);
     list
+}
+
+fn free_a_full_range(stable: &StableDir, cache: &str) {
+    (0..253).for_each(|number| start_pod(stable, number));
+    sh("ip -all netns delete");
+    wait_for("the links to go", || sh("ip link show master cni0").is_empty());
+    if cache == "was wiped" {
+        sh(format!("rm -r {}", cache::RUNTIME));
+    }
+    assert_eq!(leases().len(), 253);
+    let mut samples = Samples::default();
+    samples.take(|| stable.run(["heal", "--grace", "0s"]));
+    assert_nothing_left();
+    sh("rm /opt/cni/bin/.cni-shim/attachments/*");
+    println!("| {cache} | {:.1} | {:.1} |", samples.max() / 1e3, samples.cpu() / 1e3);
 }
 
 /// Chains like kube-proxy's, which a reader of the node's rules must get past.

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
-use cni_shim_cni::caller::{self, List};
+use cni_shim_cni::caller::{self, Command, List};
 use cni_shim_cni::json::Fields;
 use cni_shim_cni::{Call, Outcome, Version, host_local};
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use super::plugins::Plugins;
 use super::stand_in::StandIn;
 use super::{Item, Options, RUN_DIR, Subject, holdings, table};
-use crate::catalog::{self, RuleKind};
+use crate::catalog::RuleKind;
 use crate::node::libcni::Cached;
 use crate::pods::{Backend, Diagnosis, Lease, Owner, Pod, Pods, State};
 
@@ -99,21 +99,41 @@ fn in_parallel(
 
 /// Sends the DEL of each cached attachment. multus's delegates get one only if multus sent none.
 fn delete(plugins: &Plugins, pod: &Pod, pods: &Pods) -> Result<()> {
-    let results = pod.cached.iter().filter(|it| it.path.exists()).map(|cached| {
+    let results = pod.cached.iter().filter(|it| it.is_unchanged()).map(|cached| {
         if let Ok(mut list) = List::parse(&cached.config) {
-            // Upstream's portmap takes longer than the rest of the chain, even with nothing to remove.
-            if pods.forwarded.is_some() && !pod.rules.iter().any(|it| it.kind == RuleKind::HostPort)
-            {
-                let kind = |plugin: &Value| catalog::get(plugin.text("type")?)?.rules;
-                list.plugins.retain(|plugin| kind(plugin) != Some(RuleKind::HostPort));
-            }
+            list.plugins.retain(|plugin| has_work(plugin, &list.name, pod, pods));
             // The path of its namespace may be another pod's by now.
             let call = caller::Pod { netns: String::new(), ..cached.pod.clone() };
-            plugins.as_runtime().del(&list, &call, own_result(cached, pod, pods).as_ref())?;
+            for index in (0..list.plugins.len()).rev() {
+                // The runtime has sent the DEL itself, and may be using the ID for a new pod.
+                if !cached.is_unchanged() {
+                    return Ok(());
+                }
+                let result = own_result(cached, pod, pods);
+                plugins.as_runtime().one(Command::Del, &list, index, &call, result.as_ref())?;
+            }
         }
-        remove(&cached.path)
+        if cached.is_unchanged() { remove(&cached.path) } else { Ok(()) }
     });
     Vec::from_iter(results).into_iter().collect()
+}
+
+/// Starting a plugin costs more than all else here, so those that provably hold nothing are left out.
+fn has_work(plugin: &Value, network: &str, pod: &Pod, pods: &Pods) -> bool {
+    match plugin.text("type") {
+        Some("portmap") => {
+            pods.forwarded.is_none() || pod.rules.iter().any(|it| it.kind == RuleKind::HostPort)
+        }
+        Some("bandwidth") => has_shaping_link(network, pod, pods),
+        _ => true,
+    }
+}
+
+/// bandwidth names its link after the network and the container.
+fn has_shaping_link(network: &str, pod: &Pod, pods: &Pods) -> bool {
+    let call = Call::new(json!({"name": network, "cniVersion": CNI_VERSION}), Version::V0_4_0);
+    let name = call.map(|call| format!("bwp{:.12}", call.container_hash(&pod.id.container)));
+    name.is_ok_and(|name| pods.host_links.contains(&name))
 }
 
 /// The cached result, without the addresses that have passed to other pods. The firewall plugin
@@ -133,8 +153,12 @@ fn free_pieces(plugins: &Plugins, pod: &Pod, pods: &Pods) -> Result<()> {
     let mut results = Vec::from_iter(
         owners
             .into_iter()
+            .take_while(|_| !pod.has_changed())
             .map(|(kind, backend, owner)| remove_rules(plugins, pod, kind, backend, owner)),
     );
+    if pod.has_changed() {
+        return Ok(());
+    }
     for lease in &pod.leases {
         // If these fail, nothing on the node will lead to them again. They only cost memory.
         let _ = remove_by_lease(plugins, pod, pods, lease);
@@ -200,9 +224,7 @@ fn remove_by_lease(plugins: &Plugins, pod: &Pod, pods: &Pods, lease: &Lease) -> 
             Some(&result_with(lease.address)?),
         )?;
     }
-    let hash = Call::new(json!({"name": network, "cniVersion": CNI_VERSION}), Version::V0_4_0)?
-        .container_hash(&call.container_id);
-    if pods.host_links.contains(&format!("bwp{hash:.12}")) {
+    if has_shaping_link(&network, pod, pods) {
         del(json!({"type": "bandwidth"}), None)?;
     }
     Ok(())

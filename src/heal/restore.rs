@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, anyhow};
 use cni_shim_cni::caller::{Command, List};
+use cni_shim_cni::json::Fields;
 use cni_shim_cni::{RESTORE_KEY, Version};
 
 use super::plugins::Plugins;
@@ -12,6 +13,9 @@ use crate::catalog::RuleKind;
 use crate::pods::{Backend, Diagnosis, Duty, Fault, Pod, Pods, Stage};
 
 const NO_GO_MASQUERADE: &str = "upstream's plugin cannot make them again; recreate the pod";
+
+const NOT_OURS: &str = "it has no record and its network is not in the runtime's configurations, \
+                        so other plugins may have set it up; run heal with their --dir";
 
 pub fn lost_rules(options: &Options, Diagnosis { pods, faults }: &Diagnosis) -> Vec<Item> {
     let lost = faults.iter().filter_map(|fault| match fault {
@@ -39,6 +43,8 @@ pub fn lost_rules(options: &Options, Diagnosis { pods, faults }: &Diagnosis) -> 
         };
         if kind == RuleKind::Masquerade && duties.iter().any(is_upstream) {
             items.push(item.left(NO_GO_MASQUERADE));
+        } else if duties.iter().any(|duty| is_another_runtimes(options, &plugins, pod, duty)) {
+            items.push(item.left(NOT_OURS));
         } else if options.dry_run {
             items.push(item);
         } else if is_attached(options, pod, &duties) {
@@ -64,6 +70,14 @@ pub fn lost_rules(options: &Options, Diagnosis { pods, faults }: &Diagnosis) -> 
         item.tried(if now.is_some_and(is_lost) { result.and(Err(anyhow!(silent))) } else { Ok(()) })
     }));
     items
+}
+
+/// Runtimes share libcni's cache, and one's plugins could not remove the rules of another's.
+fn is_another_runtimes(options: &Options, plugins: &Plugins, pod: &Pod, duty: &Duty) -> bool {
+    pod.records.is_empty()
+        && duty.bundle.is_none()
+        && plugins.own_build(pod, duty.plugin(), None).is_some()
+        && !options.needs.iter().any(|need| need.config.text("name") == Some(&duty.list.name))
 }
 
 /// Whether the runtime has still not begun or finished the pod's DEL.

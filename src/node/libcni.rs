@@ -2,6 +2,7 @@
 //! successful DEL. The file has all that is needed to repeat a call.
 
 use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use cni_shim_cni::{Outcome, caller};
 use serde_json::Value;
 
 use super::input;
+use super::stamp::Stamp;
 
 /// containerd's and CRI-O's cache, then cri-dockerd's.
 const RUNTIME_CACHES: [&str; 2] = ["/var/lib/cni/results", "/var/lib/cni/cache/results"];
@@ -21,12 +23,14 @@ const MULTUS_CACHE: &str = "/var/lib/cni/multus/results";
 pub struct Cached {
     /// Its name is `<network>-<container ID>-<interface>`, and any of those can hold a dash.
     pub path: PathBuf,
+    stamp: Option<Stamp>,
     /// The file is not JSON. A power cut leaves such files.
     pub is_damaged: bool,
     /// multus made the call, as part of the runtime's call to multus.
     pub is_delegate: bool,
     pub network: String,
-    /// The list or the single plugin that the ADD ran. Pods on one network share the value.
+    /// The list or the single plugin that the ADD ran. Pods on one network share the value. It is
+    /// null if users other than root can write the file, since it decides what runs as root.
     pub config: Arc<Value>,
     /// What the caller said about the pod.
     pub pod: caller::Pod,
@@ -36,6 +40,11 @@ pub struct Cached {
 }
 
 impl Cached {
+    /// Whether the file is still the one that was read.
+    pub fn is_unchanged(&self) -> bool {
+        Stamp::of(&self.path) == self.stamp
+    }
+
     /// `namespace/name`, if the caller passed it.
     pub fn pod_name(&self) -> Option<String> {
         let arg = |wanted| self.pod.args.iter().find(|(key, _)| key == wanted).map(|it| &*it.1);
@@ -76,12 +85,17 @@ fn read_all(files: impl Iterator<Item = PathBuf>) -> Vec<Cached> {
 }
 
 fn read(path: PathBuf, configs: &mut HashMap<String, Arc<Value>>) -> Option<Cached> {
+    let stamp = Stamp::of(&path);
     let content = serde_json::from_str::<Value>(&input::read(&path).ok()?);
     let is_damaged = content.is_err();
     let content = content.unwrap_or_default();
     let text = |key| content.text(key).unwrap_or_default().to_owned();
 
-    let config = configs.entry(text("config")).or_insert_with_key(|encoded| {
+    let is_roots =
+        |path: &Path| path.metadata().is_ok_and(|it| it.uid() == 0 && it.mode() & 0o022 == 0);
+    let encoded =
+        if path.ancestors().take(2).all(is_roots) { text("config") } else { String::new() };
+    let config = configs.entry(encoded).or_insert_with_key(|encoded| {
         let bytes = BASE64_STANDARD.decode(encoded).unwrap_or_default();
         Arc::new(serde_json::from_slice(&bytes).unwrap_or_default())
     });
@@ -102,6 +116,7 @@ fn read(path: PathBuf, configs: &mut HashMap<String, Arc<Value>>) -> Option<Cach
         network: text("networkName"),
         config: Arc::clone(config),
         path,
+        stamp,
         is_damaged,
         pod,
         result,

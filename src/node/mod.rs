@@ -9,6 +9,7 @@ pub mod libcni;
 mod process;
 mod rancher;
 mod runtime;
+pub mod stamp;
 #[cfg(test)]
 pub mod tests;
 

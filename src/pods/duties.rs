@@ -82,8 +82,29 @@ impl<'a> Duty<'a> {
         };
         match self.kind {
             RuleKind::Firewall => !self.addresses.iter().all(|it| forwarded.contains(it)),
-            _ => !self.addresses.iter().all(has_rule),
+            RuleKind::Masquerade => !self.addresses.iter().all(has_rule),
+            RuleKind::HostPort => {
+                !self.addresses.iter().all(has_rule) && !self.has_successor(pod, pods)
+            }
         }
+    }
+
+    /// Whether another live pod serves one of its ports. Then its rules went by a DEL, even if no
+    /// record says so.
+    fn has_successor(&self, pod: &Pod, pods: &Pods) -> bool {
+        let mappings =
+            self.cached.pod.capability_args.get("portMappings").and_then(Value::as_array);
+        let others = pods.all.iter().filter(|it| it.id != pod.id && it.state == super::State::Live);
+        let mut served =
+            others.flat_map(|it| &it.rules).filter(|it| it.is_hooked).filter_map(|it| it.port);
+        served.any(|port| {
+            mappings.into_iter().flatten().any(|it| {
+                let host = it.text("hostIP").and_then(|it| it.parse::<IpAddr>().ok());
+                let protocol = it.text("protocol").unwrap_or("tcp").to_lowercase();
+                port.to_string() == format!("{}/{protocol}", it.field("hostPort"))
+                    && port.address == host.filter(|it| !it.is_unspecified())
+            })
+        })
     }
 }
 

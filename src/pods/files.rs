@@ -12,6 +12,7 @@ use serde_json::Value;
 use crate::catalog::{self, Ranges};
 use crate::netconf::Need;
 use crate::node::input;
+use crate::node::stamp::Stamp;
 
 /// An address that host-local has given out.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,6 +23,7 @@ pub struct Lease {
     /// Empty if the writer was killed, or the power failed before the disk had the file's content.
     pub container: String,
     pub interface: Option<String>,
+    stamp: Option<Stamp>,
 }
 
 impl Lease {
@@ -29,9 +31,10 @@ impl Lease {
         self.dir.join(self.address.to_string())
     }
 
-    /// Whether the file is still there, and names the same container.
+    /// Whether the file is still the one that was read.
     pub fn is_unchanged(&self) -> bool {
-        lessee(&self.dir, self.address).is_some_and(|it| it == self.container)
+        Stamp::of(&self.path()) == self.stamp
+            && lessee(&self.dir, self.address).is_some_and(|it| it == self.container)
     }
 
     pub fn network(&self) -> String {
@@ -60,7 +63,8 @@ pub fn leases(needs: &[&Need]) -> Vec<Lease> {
         let _ = host_local::scan_unlocked(&dir, |address, owner| {
             let (container, interface) =
                 (owner.container_id.trim_matches('\0').into(), owner.ifname.map(Into::into));
-            leases.push(Lease { dir: dir.clone(), address, container, interface });
+            let stamp = Stamp::of(&dir.join(address.to_string()));
+            leases.push(Lease { dir: dir.clone(), address, container, interface, stamp });
         });
     }
     leases

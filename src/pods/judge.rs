@@ -21,6 +21,8 @@ pub struct Judge<'a> {
     pods: &'a [Pod],
     namespaces: &'a Namespaces,
     grace: Duration,
+    /// The networks that a configuration or a cache names.
+    networks: &'a BTreeSet<String>,
     /// The container that each lease names.
     lessees: BTreeSet<(IpAddr, &'a str)>,
     /// The namespaces that have each address.
@@ -36,12 +38,18 @@ pub struct Judge<'a> {
 }
 
 impl<'a> Judge<'a> {
-    pub fn new(pods: &'a [Pod], namespaces: &'a Namespaces, grace: Duration) -> Self {
+    pub fn new(
+        pods: &'a [Pod],
+        namespaces: &'a Namespaces,
+        networks: &'a BTreeSet<String>,
+        grace: Duration,
+    ) -> Self {
         let leases = |pod: &'a Pod| pod.leases.iter().map(|it| (it.address, &*pod.id.container));
         let mut judge = Self {
             pods,
             namespaces,
             grace,
+            networks,
             lessees: pods.iter().flat_map(leases).collect(),
             holders: BTreeMap::new(),
             homes: Vec::new(),
@@ -115,7 +123,8 @@ impl<'a> Judge<'a> {
             .collect();
         let home = |pod| {
             let own = at_path(pod).filter(|index| {
-                !claimants[index].iter().any(|rival| self.has_displaced(rival, pod, *index))
+                !self.is_of_earlier_boot(pod, *index)
+                    && !claimants[index].iter().any(|rival| self.has_displaced(rival, pod, *index))
             });
             own.or_else(|| pod.host_links().find_map(|link| by_link.get(link).copied()))
         };
@@ -124,17 +133,30 @@ impl<'a> Judge<'a> {
 
     /// Whether the interface that both pods claim in a namespace is provably `rival`'s.
     fn has_displaced(&self, rival: &Pod, pod: &Pod, index: usize) -> bool {
-        let namespace = &self.namespaces.all[index];
-        let is_inside = |pod: &Pod| {
-            let macs = || namespace.links.iter().flatten().map(|link| link.mac.to_string());
-            pod.macs().any(|own| macs().any(|mac| mac.eq_ignore_ascii_case(own)))
-                || self.own_addresses(pod).any(|address| namespace.has_address(address))
-        };
         rival.id != pod.id
             && !pod.addresses().is_empty()
             && !pod.interfaces().is_disjoint(&rival.interfaces())
-            && is_inside(rival)
-            && !is_inside(pod)
+            && self.is_inside(rival, index)
+            && !self.is_inside(pod, index)
+    }
+
+    /// Whether the pod's path led to this namespace only by chance, as `/proc/PID` can after a
+    /// reboot. The clock alone proves nothing, so the namespace must also lack all trace of it.
+    fn is_of_earlier_boot(&self, pod: &Pod, index: usize) -> bool {
+        let namespace = &self.namespaces.all[index];
+        pod.macs().next().is_some()
+            && namespace.links.is_some()
+            && !self.is_inside(pod, index)
+            && !pod.host_links().any(|link| namespace.host_links.iter().any(|it| it == link))
+            && !pod.is_recent(Duration::MAX)
+    }
+
+    /// Whether the namespace has the pod's hardware address, or one of its own IP addresses.
+    fn is_inside(&self, pod: &Pod, index: usize) -> bool {
+        let namespace = &self.namespaces.all[index];
+        let macs = || namespace.links.iter().flatten().map(|link| link.mac.to_string());
+        pod.macs().any(|own| macs().any(|mac| mac.eq_ignore_ascii_case(own)))
+            || self.own_addresses(pod).any(|address| namespace.has_address(address))
     }
 
     /// The pod's addresses, without those that have since been leased to another.
@@ -149,9 +171,11 @@ impl<'a> Judge<'a> {
     }
 
     fn address_in_unclaimed_namespace(&self, pod: &Pod) -> Option<IpAddr> {
-        self.own_addresses(pod).find(|address| {
-            self.holders.get(address).into_iter().flatten().any(|it| !self.claimed.contains(it))
-        })
+        self.own_addresses(pod).find(|address| self.is_in_unclaimed_namespace(*address))
+    }
+
+    fn is_in_unclaimed_namespace(&self, address: IpAddr) -> bool {
+        self.holders.get(&address).into_iter().flatten().any(|it| !self.claimed.contains(it))
     }
 
     /// Why a pod that shows no sign of life cannot be called dead.
@@ -183,6 +207,25 @@ impl<'a> Judge<'a> {
             && pod.saved.is_empty()
         {
             return Some("neither its namespace nor its address is known".into());
+        }
+        // Its lease was lost, and the address given again: the namespace may still be its own.
+        if let Some(address) =
+            pod.addresses().into_iter().find(|it| self.is_in_unclaimed_namespace(*it))
+        {
+            return Some(format!("a namespace that no known pod has uses its address {address}"));
+        }
+        // host-local also serves what has no namespace, such as a virtual machine.
+        let id = &pod.id.container;
+        let is_sandbox_id =
+            id.is_empty() || id.len() == 64 && id.bytes().all(|it| it.is_ascii_hexdigit());
+        let is_only_leased = found.is_none() && pod.rules.is_empty() && pod.saved.is_empty();
+        if is_only_leased
+            && !is_sandbox_id
+            && !pod.leases.iter().any(|it| self.networks.contains(&it.network()))
+        {
+            return Some(
+                "no configuration names its network, so it may not be a pod at all".into(),
+            );
         }
         if found.is_none() && pod.is_recent(self.grace) {
             return Some("its namespace is not known, and its ADD may not be over".into());

@@ -22,6 +22,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
+use cni_shim_cni::json::Fields;
 use cni_shim_entry::record::Record;
 
 pub use self::builds::Builds;
@@ -92,7 +93,10 @@ impl Pods {
             namespaces.blindness = Some("cni-shim's records cannot be read; run it as root");
         }
 
-        let judge = Judge::new(&all, &namespaces, grace);
+        let configured = needs.iter().filter_map(|need| need.config.text("name"));
+        let cached = all.iter().flat_map(|pod| &pod.cached).map(|it| it.network.as_str());
+        let networks = configured.chain(cached).map(String::from).collect();
+        let judge = Judge::new(&all, &namespaces, &networks, grace);
         let verdicts = Vec::from_iter((0..all.len()).map(|index| judge.verdict(index)));
         for (pod, verdict) in all.iter_mut().zip(verdicts) {
             let links = verdict.namespace.and_then(|index| namespaces.all[index].links.as_ref());

@@ -140,10 +140,8 @@ impl Pod {
 
     /// Whether a call has removed or rewritten one of its files since they were read.
     pub fn has_changed(&self) -> bool {
-        let paths =
-            self.cached.iter().map(|it| it.path.clone()).chain(self.leases.iter().map(Lease::path));
-        paths.filter_map(|path| super::modified(&path)).any(|time| Some(time) > self.touched)
-            || !self.leases.iter().all(Lease::is_unchanged)
+        !(self.cached.iter().all(Cached::is_unchanged)
+            && self.leases.iter().all(Lease::is_unchanged))
     }
 
     pub fn addresses(&self) -> BTreeSet<IpAddr> {

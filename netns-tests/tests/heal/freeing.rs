@@ -139,13 +139,13 @@ fn a_del_that_fails_is_reported_and_frees_the_address() {
     site.start("web", Some(8080)).crash();
     let refusal = r#"#!/bin/sh
         echo '{"code": 11, "msg": "the daemon is away"}'; exit 1"#;
-    files::write_program(format!("{BIN_DIR}/bandwidth"), refusal);
+    files::write_program(format!("{BIN_DIR}/bridge"), refusal);
 
     site.dir
         .try_run(["heal", "--grace", "0s"])
-        .fails_with("DEL of bandwidth failed: the daemon is away");
+        .fails_with("DEL of bridge failed: the daemon is away");
     assert_nothing_left();
-    files::write_program(format!("{BIN_DIR}/bandwidth"), "#!/bin/sh");
+    files::write_program(format!("{BIN_DIR}/bridge"), "#!/bin/sh");
     assert_eq!(outcomes(&site.heal(), "dead-pod"), ["done"]);
     site.assert_idle();
 }

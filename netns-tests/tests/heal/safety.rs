@@ -24,6 +24,13 @@ pub fn tests() -> Vec<Test> {
         Test::case(the_address_is_not_on_the_interface, "removed"),
         Test::case(the_address_is_not_on_the_interface, "replaced"),
         Test::new(the_clock_jumps),
+        Test::new(an_id_is_used_again_during_the_del),
+        Test::new(a_lease_may_be_a_virtual_machines),
+        Test::new(a_live_pods_address_is_given_again_after_a_wipe),
+        Test::new(another_runtimes_pod_gets_no_rule_of_ours),
+        Test::new(a_cache_that_others_can_write_runs_nothing),
+        Test::new(a_path_of_an_earlier_boot_leads_to_a_stranger),
+        Test::new(a_port_stays_with_its_successor),
         Test::new(a_process_keeps_the_namespace_after_its_mount_has_gone),
         Test::new(a_caller_in_a_pod_sees_the_runtimes_mounts_through_proc).needs([Containerd2]),
     ];
@@ -235,4 +242,80 @@ fn a_caller_in_a_pod_sees_the_runtimes_mounts_through_proc() {
     assert_eq!(report["healthy"], true, "{report:#}");
     assert_eq!(leases(), [format!("cbr0/{}", live.address)]);
     site.assert_serves(8080, "live");
+}
+
+fn an_id_is_used_again_during_the_del() {
+    let site = Site::unmanaged(Maker::Iptables).with_firewall();
+    let (first, result) = site.start("web", None).crash();
+    let gate = File::create("/run/gate").unwrap();
+    gate.lock().unwrap();
+    // Only the first DEL, which is heal's, waits.
+    let slow = r#"#!/bin/sh
+        [ $CNI_COMMAND = DEL ] || exec echo '{"ips": [{"address": "10.42.0.3/24"}]}'
+        if mkdir /run/waiting; then flock /run/gate true; fi"#;
+    files::write_program(format!("{BIN_DIR}/firewall"), slow);
+    thread::scope(|scope| {
+        let heal = scope.spawn(|| site.dir.try_run(["heal", "--grace", "0s"]));
+        wait_for("heal's DEL", || std::fs::exists("/run/waiting").unwrap());
+        site.dir.caller().del(&site.list, &first, Some(&result)).unwrap();
+        let _second = site.start("web", None);
+        gate.unlock().unwrap();
+        heal.join().unwrap();
+        assert_eq!(leases(), ["cbr0/10.42.0.3"]);
+        assert_eq!(files::names(cache::RUNTIME).len(), 1);
+    });
+}
+
+fn a_lease_may_be_a_virtual_machines() {
+    let site = Site::unmanaged(Maker::Iptables);
+    files::write("/var/lib/cni/networks/vms/10.9.0.2", "vm-1\r\ntap0");
+    age_files();
+    assert_eq!(outcomes(&assert_takes_nothing(&site), "unsure-pod"), ["left"]);
+}
+
+fn a_live_pods_address_is_given_again_after_a_wipe() {
+    let site = Site::unmanaged(Maker::Iptables);
+    let first = site.start("first", Some(8080));
+    sh("rm -r /var/lib/cni");
+    let second = site.start("second", None);
+    assert_eq!(first.address(), second.address());
+    assert_takes_nothing(&site);
+}
+
+fn another_runtimes_pod_gets_no_rule_of_ours() {
+    let mut site = Site::new(Maker::Native);
+    let own = std::mem::replace(&mut site.dir, cni_shim_lab::StableDir::new(Plugins19.path()));
+    let _pod = site.start("podman", Some(8080));
+    sh("nft flush ruleset");
+    own.try_run(["heal"]).fails_with("other plugins may have set it up");
+    assert_eq!(sh("nft list tables"), "");
+}
+
+fn a_cache_that_others_can_write_runs_nothing() {
+    let site = Site::unmanaged(Maker::Iptables);
+    site.start("web", None).crash();
+    files::write_program(format!("{BIN_DIR}/bridge"), "#!/bin/sh\ntouch /run/ran");
+    sh(format!("chmod o+w {}", cache::RUNTIME));
+    site.heal();
+    assert!(!std::fs::exists("/run/ran").unwrap());
+}
+
+fn a_path_of_an_earlier_boot_leads_to_a_stranger() {
+    let site = Site::unmanaged(Maker::Iptables);
+    site.start("web", None).crash();
+    Netns::new("web");
+    assert_takes_nothing(&site);
+    sh("find /var/lib/cni -type f -exec touch -d 2001-01-01 {} +");
+    assert_eq!(outcomes(&site.heal(), "dead-pod"), ["done"]);
+}
+
+/// The first pod's DEL got past portmap and then failed, and no record says so.
+fn a_port_stays_with_its_successor() {
+    let site = Site::unmanaged(Maker::Iptables);
+    let first = site.start("first", Some(8080));
+    let mut tail = site.list.clone();
+    tail["plugins"].as_array_mut().unwrap().remove(0);
+    site.dir.caller().del(&tail, &first.attachment, Some(&first.result)).unwrap();
+    let _second = site.start("second", Some(8080));
+    assert_takes_nothing(&site);
 }
