@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# `make demo`: a pod lives through an upgrade and a rollback of its plugins, on a private node.
+# `make demo`: a pod lives through an upgrade, a refused one and a rollback, on a private node.
 #
 #   scripts/demo.sh [native | go]
 set -euo pipefail
@@ -69,6 +69,24 @@ show cni-shim install "${second[@]}"
 show ip netns add db
 cni ADD db
 show ip netns exec db ping -c 1 10.42.0.2
+
+say "The next bridge answers VERSION, and fails every pod. A trial pod meets it first."
+mkdir /tmp/faulty
+cat >/tmp/faulty/bridge <<'PLUGIN'
+#!/bin/sh
+case $CNI_COMMAND in
+ADD) echo '{"code": 999, "msg": "cannot create the veth pair"}' && exit 1 ;;
+*) echo '{"cniVersion": "1.0.0", "supportedVersions": ["1.0.0"]}' ;;
+esac
+PLUGIN
+chmod +x /tmp/faulty/bridge
+if show cni-shim install /tmp/faulty/bridge --as faulty@1; then
+    echo "demo: the faulty release was not refused" >&2
+    exit 1
+fi
+
+say "The active plugins still serve, and pass the same trial."
+show cni-shim test
 
 say "Roll back. Each pod keeps the build that set it up."
 show cni-shim rollback

@@ -1,15 +1,17 @@
 //! What a stable directory holds, as one value.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::k3s::{self, Release};
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::pods::Pods;
 use crate::store::top::Kind;
-use crate::store::{self, Build, Declared, Depth, Row, State, Store, Table};
+use crate::store::{self, Build, Declared, Depth, Row, State, Store, Table, hash_file};
 use crate::{change, node, os, source, verify};
 
 #[derive(Debug, Serialize)]
@@ -38,6 +40,14 @@ pub struct Following {
     /// k3s runs a release that no sync has brought yet.
     pub sync_due: bool,
     pub sync_failure: Option<String>,
+    /// The release that k3s runs has failed its trial, so only `cni-shim sync` tries it again.
+    pub failed_trial: bool,
+    /// The release that k3s runs, as `k3s@VERSION`.
+    pub release: Option<String>,
+    /// Its plugins that another release of k3s serves.
+    pub held_back: BTreeSet<PluginName>,
+    /// Its plugins that an override serves, each with the override's bundle.
+    pub hidden: BTreeMap<PluginName, BundleId>,
 }
 
 #[derive(Debug, Serialize)]
@@ -159,13 +169,40 @@ impl Status {
 
 impl Following {
     pub fn read(store: &Store, state: &State) -> Option<Self> {
-        store.k3s()?;
+        let release = store.k3s()?.release();
         let sync_due = state.is_managed() && store.unseen_release(state).is_some();
-        Some(Self {
+        let is_refused = |release: &Release| store.failed_trial().as_ref() == Some(&release.target);
+        let mut following = Self {
             follows: state.follows_k3s(),
             sync_due,
             sync_failure: store.sync_failure().filter(|_| sync_due),
-        })
+            failed_trial: sync_due && release.as_ref().is_some_and(is_refused),
+            release: None,
+            held_back: BTreeSet::new(),
+            hidden: BTreeMap::new(),
+        };
+        if let Some(release) = release {
+            following.compare(&release.bin, &store.active_table(state).unwrap_or_default());
+        }
+        Some(following)
+    }
+
+    /// Finds the plugins of the release in `bin` that `table` serves with another build.
+    fn compare(&mut self, bin: &Path, table: &Table) {
+        self.release = k3s::short_hash(bin).map(|version| format!("{}@{version}", k3s::BUNDLE));
+        let digest = LazyCell::new(|| hash_file(&bin.join(k3s::MULTICALL)).ok());
+        let is_current = |row: &&Row| {
+            self.release.as_deref() == Some(row.bundle.as_str())
+                || digest.as_ref() == Some(&row.build.digest)
+        };
+        for name in k3s::bundled_plugins(bin) {
+            let Some(row) = table.get(&name).filter(|row| !is_current(row)) else { continue };
+            if row.bundle.name() == k3s::BUNDLE {
+                self.held_back.insert(name);
+            } else {
+                self.hidden.insert(name, row.bundle.clone());
+            }
+        }
     }
 }
 

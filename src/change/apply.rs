@@ -137,6 +137,10 @@ impl Writer<'_> {
                 store.note_sync_failure(reason);
                 Ok(())
             }
+            Op::NoteFailedTrial(release) => {
+                store.note_failed_trial(release);
+                Ok(())
+            }
             Op::NoteFollowing(None) => store.clear_sync_failure(),
             Op::RemoveGeneration(number) => {
                 // The state that stopped naming it may be from a change that died before its flush.

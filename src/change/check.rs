@@ -1,17 +1,34 @@
 //! Refuses a target on which pods would fail, unless `--force` is given.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
 use anyhow::{Result, bail};
 
 use super::plan::{StoreFate, Target};
-use super::snapshot::Snapshot;
+use super::snapshot::{Configurations, Snapshot};
 use super::workspace::Workspace;
 use super::{Options, Request};
 use crate::names::PluginName;
 use crate::preflight::{self, View};
 use crate::store::Build;
 use crate::text;
+use crate::trial::{self, Builds, Scope, Subjects, Trial};
+
+/// The error of a change that its trial refused.
+#[derive(Debug)]
+pub struct FailedTrial {
+    message: String,
+    pub trial: Trial,
+}
+
+impl fmt::Display for FailedTrial {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for FailedTrial {}
 
 pub fn check(
     options: &Options,
@@ -43,10 +60,39 @@ pub fn check(
         .retain(|it| target.baseline.contains_key(it) || snapshot.occupant(it).file().is_some());
     let before = View { table: &target.baseline, replaced: &in_baseline, ..after };
 
+    let builds = |view: &View| Builds::of(store, view.table, view.bundles, view.replaced, locate);
+    let active = builds(&View { bundles: &snapshot.store.bundles, ..before });
+    let candidate = builds(&after);
+
     let (new, old) = preflight::compare(&before, &after, &snapshot.configurations.needs);
     let new = new.iter().map(ToString::to_string).collect();
     refuse(options, target, "refused, since pods would fail", new)?;
     target.remarks.warnings.extend(old.iter().map(ToString::to_string));
+
+    take_trial(options, snapshot, &candidate, &active, target)
+}
+
+/// Tries the networks that `candidate` gives another build. A repair gives none.
+fn take_trial(
+    options: &Options,
+    snapshot: &Snapshot,
+    candidate: &Builds,
+    active: &Builds,
+    target: &mut Target,
+) -> Result<()> {
+    if options.no_trial || candidate == active {
+        return Ok(());
+    }
+    let Configurations { dir, runtime, .. } = &snapshot.configurations;
+    let subjects = Subjects::of_node(&snapshot.dir, dir.as_deref(), runtime.as_ref());
+    let trial = trial::run(&subjects.all, candidate, active, Scope::Changed);
+    if let Err(refusal) =
+        refuse(options, target, "refused, since a trial pod fails", trial.regressions())
+    {
+        bail!(FailedTrial { message: refusal.to_string(), trial });
+    }
+    target.remarks.warnings.extend(trial.warnings());
+    target.remarks.trial = Some(trial).filter(|trial| *trial != Trial::default());
     Ok(())
 }
 

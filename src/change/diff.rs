@@ -39,6 +39,8 @@ pub enum Op {
     MoveAttachment(Attachment, Generation),
     /// Leaves the reason why k3s's upgrade was not followed, or clears it.
     NoteFollowing(Option<String>),
+    /// Keeps calls from trying this release of k3s again.
+    NoteFailedTrial(String),
     RemoveGeneration(Generation),
     RemoveBundle(BundleId),
     RemoveBuild(Digest),
@@ -79,7 +81,9 @@ pub fn ops(snapshot: &Snapshot, target: &Target) -> Vec<Op> {
     let moves = target.released.iter().zip(timeline.state.active.iter().cycle());
     ops.extend(moves.map(|(attachment, active)| Op::MoveAttachment(attachment.clone(), *active)));
     match target.store {
-        StoreFate::Sound => ops.extend(following_note(snapshot, target)),
+        StoreFate::Sound => {
+            ops.extend(following_note(snapshot, target).into_iter().chain(trial_note(snapshot)))
+        }
         StoreFate::Removed => ops.push(Op::RemoveStore),
         StoreFate::LeftAlone => {}
     }
@@ -119,6 +123,11 @@ fn fill_store(snapshot: &Snapshot, target: &Target, ops: &mut Vec<Op>) {
     let new = target.timeline.steps.iter().filter(|step| step.is_new);
     ops.extend(new.map(|step| Op::PutGeneration(step.manifest.clone())));
     ops.extend(target.replaces_program.then_some(Op::PutProgram));
+}
+
+fn trial_note(snapshot: &Snapshot) -> Option<Op> {
+    let k3s = snapshot.k3s.as_ref().filter(|k3s| k3s.has_failed_trial)?;
+    Some(Op::NoteFailedTrial(k3s.release.as_ref()?.target.clone()))
 }
 
 fn following_note(snapshot: &Snapshot, target: &Target) -> Option<Op> {

@@ -20,6 +20,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 pub use self::apply::Unfinished;
+pub use self::check::FailedTrial;
 use self::diff::Op;
 pub use self::observe::conf_dir;
 use self::plan::Target;
@@ -37,6 +38,9 @@ pub struct Options {
     pub conf_dir: Option<PathBuf>,
     pub dry_run: bool,
     pub force: bool,
+    pub no_trial: bool,
+    /// A k3s release that has failed its trial is tried again. A timer should not ask for that.
+    pub retries_release: bool,
     /// The running `cni-shim`, which a change copies into the stable directory.
     pub own_path: PathBuf,
     pub patience: Patience,
@@ -64,7 +68,11 @@ pub fn run(options: &Options, request: &Request) -> Result<Change> {
         // A k3s release that is refused must not block a repair, so plan again without it.
         (Err(error), Some(k3s)) if matches!(k3s.upgrade, Some(Ok(_))) => {
             k3s.upgrade = Some(Err(disk::explain(&error)));
-            decide(&snapshot)?
+            let trial = error.downcast::<FailedTrial>().ok().map(|failed| failed.trial);
+            k3s.has_failed_trial = trial.is_some();
+            let mut target = decide(&snapshot)?;
+            target.remarks.trial = trial.or(target.remarks.trial);
+            target
         }
         (target, _) => target?,
     };

@@ -16,6 +16,7 @@ use crate::names::{BundleId, Generation, PluginName};
 use crate::source::Skipped;
 use crate::store::attachments::{Attachment, count_pods};
 use crate::text;
+use crate::trial::Trial;
 
 #[derive(Debug, Serialize)]
 pub struct Outcome {
@@ -40,6 +41,8 @@ pub struct Outcome {
     pub unrepaired: Vec<String>,
     /// Why k3s's upgrade could not be followed. The rest of the change was made without it.
     pub unfollowed: Option<String>,
+    /// The trial that the change took, if it altered a build in use.
+    pub trial: Option<Trial>,
     pub skipped: Vec<Skipped>,
     pub pruning: Pruning,
     pub notes: Vec<String>,
@@ -89,7 +92,7 @@ impl Change {
     /// Pruning on the way is housekeeping, and counts only where the command asked for it.
     fn is_change(&self) -> bool {
         let is_removed = |id: &BundleId| self.target.removed_bundles.contains(id);
-        self.ops.iter().any(|op| !matches!(op, Op::NoteFollowing(_)))
+        self.ops.iter().any(|op| !matches!(op, Op::NoteFollowing(_) | Op::NoteFailedTrial(_)))
             || self.target.is_pruning_asked && !self.pruning.is_empty()
             || self.pruning.removed_bundles.iter().any(is_removed)
     }
@@ -132,6 +135,7 @@ impl Change {
             unrepaired: target.remarks.unrepaired.clone(),
             fell_short: target.remarks.fell_short || unfollowed.is_some() || !kept.is_empty(),
             unfollowed,
+            trial: target.remarks.trial.clone(),
             skipped: target.remarks.skipped.clone(),
             pruning: self.pruning.clone(),
             notes: [target.remarks.notes.clone(), kept].concat(),

@@ -9,6 +9,7 @@ use anyhow::{Result, anyhow};
 use super::Request;
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::netconf::Need;
+use crate::node::Runtime;
 use crate::source::{BEING_WRITTEN, Selection, Skipped};
 use crate::store::attachments::Attachment;
 use crate::store::{Build, Builds, Bundle, Manifest, State, Table};
@@ -140,6 +141,8 @@ pub struct K3s {
     pub linked: BTreeMap<PathBuf, Offer>,
     /// The release that the request is to follow, or why it cannot be followed.
     pub upgrade: Option<Reading<Offer>>,
+    /// The reason in `upgrade` is the release's trial.
+    pub has_failed_trial: bool,
     /// An earlier attempt to follow has left the reason for its failure.
     pub has_failure_note: bool,
     /// Add-ons in a release's own `bin`, where the runtime no longer looks, by that `bin`.
@@ -189,6 +192,8 @@ pub enum Extent {
 pub struct Configurations {
     /// `--conf-dir`.
     pub given_dir: Option<PathBuf>,
+    /// The runtime that uses the stable directory.
+    pub runtime: Option<Runtime>,
     /// The directory that was read.
     pub dir: Option<PathBuf>,
     /// The files there that could be read.

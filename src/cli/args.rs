@@ -149,11 +149,15 @@ pub struct Checked {
     /// Go on although pods would fail or be left behind
     #[arg(long, display_order = 92)]
     pub force: bool,
+
+    /// Do not try the new builds on a trial pod first
+    #[arg(long, display_order = 93)]
+    pub no_trial: bool,
 }
 
 impl From<Changing> for Checked {
     fn from(changing: Changing) -> Self {
-        Self { changing, force: false }
+        Self { changing, force: false, no_trial: false }
     }
 }
 

@@ -76,11 +76,11 @@ pub struct Adopt {
     #[arg(required = true, value_name = "PLUGIN")]
     plugins: Vec<PluginName>,
     #[command(flatten)]
-    flags: Changing,
+    flags: Checked,
 }
 
 pub fn adopt(context: &Context, Adopt { plugins, flags }: Adopt) -> Result<Exit> {
-    run(context, flags.into(), &Request::Adopt(plugins.into_iter().collect()))
+    run(context, flags, &Request::Adopt(plugins.into_iter().collect()))
 }
 
 #[derive(Args)]
@@ -125,6 +125,8 @@ fn options(context: &Context, flags: Checked) -> Result<Options> {
         conf_dir: context.conf_dir.clone(),
         dry_run: flags.changing.dry_run,
         force: flags.force,
+        no_trial: flags.no_trial,
+        retries_release: true,
         own_path: context.own_path.clone(),
         patience: Patience::Forever(output::say),
     })
@@ -180,6 +182,10 @@ impl Report for Outcome {
                         .into()
                 }
             });
+        }
+        for tried in self.trial.iter().flat_map(|trial| &trial.networks) {
+            lines.push(format!("Trial of {}: {}", tried.network, tried.summary()));
+            lines.extend(tried.not_tried.iter().map(|what| format!("  not tried: {what}")));
         }
         lines.extend(self.notes.iter().map(|note| capitalised(note)));
 

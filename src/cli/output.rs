@@ -6,7 +6,7 @@ use anyhow::{Context, Error, Result};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::change::Unfinished;
+use crate::change::{FailedTrial, Unfinished};
 use crate::store::disk;
 use crate::text::{visible, visible_json};
 
@@ -66,7 +66,10 @@ pub fn fail(error: &Error, json: bool) -> Exit {
     let message = explain(error);
     say(&format!("error: {message}"));
     if json {
-        let report = json!({ "error": message, "changed": error.is::<Unfinished>() });
+        let mut report = json!({ "error": message, "changed": error.is::<Unfinished>() });
+        if let Some(failed) = error.downcast_ref::<FailedTrial>() {
+            report["trial"] = json!(failed.trial);
+        }
         let _ = print_json(&report);
     }
     Exit::Failed

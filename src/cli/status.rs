@@ -1,5 +1,7 @@
 //! `cni-shim status`.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 
 use super::{Context, Exit, Report};
@@ -66,15 +68,26 @@ impl Report for Status {
 }
 
 fn following(k3s: &Following) -> String {
-    match (k3s.follows, k3s.sync_due, &k3s.sync_failure) {
-        (_, _, Some(reason)) => {
-            format!("upgraded, but the sync failed: {}", reason.replace("\n  ", ": "))
+    let release = k3s.release.as_deref().unwrap_or("its release");
+    let reason = k3s.sync_failure.as_ref().map(|reason| reason.replace("\n  ", ": "));
+    let standing = match (k3s.follows, k3s.sync_due, reason) {
+        (_, _, Some(reason)) if k3s.failed_trial => {
+            format!("{release} is held back until `cni-shim sync` tries it again: {reason}")
         }
+        (_, _, Some(reason)) => format!("upgraded, but the sync failed: {reason}"),
         (true, true, _) => "upgraded; the next call or `cni-shim sync` follows".into(),
-        (true, false, _) => "followed".into(),
         (false, true, _) => "upgraded and not followed; `cni-shim sync` follows".into(),
+        _ if !k3s.held_back.is_empty() => format!(
+            "{release} is held back by a rollback or `use`, until k3s's next upgrade: {}",
+            text::list(&k3s.held_back)
+        ),
+        (true, false, _) => "followed".into(),
         (false, false, _) => "followed only by `cni-shim sync`".into(),
-    }
+    };
+    let mut overrides = BTreeMap::<_, Vec<_>>::new();
+    k3s.hidden.iter().for_each(|(name, bundle)| overrides.entry(bundle).or_default().push(name));
+    let hides = |(bundle, names)| format!("; {bundle} hides {} of {release}", text::list(names));
+    standing + &overrides.into_iter().map(hides).collect::<String>()
 }
 
 fn declaration(Declaration { pinned, held }: &Declaration) -> String {

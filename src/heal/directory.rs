@@ -24,6 +24,8 @@ pub fn sync(options: &Options, own_path: &Path) -> Vec<Item> {
         conf_dir: None,
         dry_run: options.dry_run,
         force: false,
+        no_trial: false,
+        retries_release: false,
         own_path: own_path.into(),
         patience: Patience::Until(Instant::now() + PATIENCE),
     };

@@ -22,7 +22,7 @@ const WAIT_FOR_OWN: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
 pub fn follow(store: &Store) {
-    let is_due = || has_moved(store) && !has_failed_lately(store);
+    let is_due = || has_moved(store) && !is_held_off(store);
     if !is_due() || access(&store.root(), AccessFlags::W_OK).is_err() {
         return;
     }
@@ -52,6 +52,17 @@ pub fn follow(store: &Store) {
 fn has_moved(store: &Store) -> bool {
     let state = store.state().ok().filter(|state| state.k3s_seen.is_some());
     state.is_some_and(|state| store.unseen_release(&state).is_some())
+}
+
+/// A trial is too costly to repeat, so its failure holds for as long as k3s runs that release. Any
+/// other failure holds for a minute.
+fn is_held_off(store: &Store) -> bool {
+    match store.failed_trial() {
+        Some(failed) => {
+            store.k3s().and_then(|k3s| k3s.release()).is_some_and(|it| it.target == failed)
+        }
+        None => has_failed_lately(store),
+    }
 }
 
 fn has_failed_lately(store: &Store) -> bool {

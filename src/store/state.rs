@@ -22,6 +22,8 @@ use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 /// How many changes the log keeps.
 pub const LOG_MAX: usize = 100;
 
+const FAILED_TRIAL: &str = "failed-trial";
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
     /// `None` only while every bundle was installed with `--no-activate`.
@@ -187,6 +189,7 @@ impl Store {
     /// Leaves the reason for `status` and `doctor`, and holds the next try off.
     pub fn note_sync_failure(&self, reason: &str) {
         log::error!("{}: cannot follow k3s's upgrade: {reason}", self.dir().display());
+        let _ = fs::remove_file(self.path(FAILED_TRIAL));
         if let Ok(mut mark) = disk::open_or_create(&self.sync_mark_path(), disk::PUBLIC_FILE) {
             // On a full disk a length can be set, though no byte can be written.
             let written = mark.write_all(reason.as_bytes()).map_or(1, |()| reason.len());
@@ -194,7 +197,19 @@ impl Store {
         }
     }
 
+    /// `release` is what k3s's `current` link says. It follows [`Self::note_sync_failure`]. If it
+    /// cannot be written, a call tries the release again.
+    pub fn note_failed_trial(&self, release: &str) {
+        let _ = self.replace(&self.path(FAILED_TRIAL), release.as_bytes());
+    }
+
+    /// The release of k3s that failed its trial, if that is why the last sync failed.
+    pub fn failed_trial(&self) -> Option<String> {
+        fs::read_to_string(self.path(FAILED_TRIAL)).ok()
+    }
+
     pub fn clear_sync_failure(&self) -> Result<()> {
+        let _ = fs::remove_file(self.path(FAILED_TRIAL));
         fs::write(self.sync_mark_path(), "").at("write", &self.sync_mark_path())
     }
 

@@ -7,7 +7,7 @@ use cni_shim_kernel::nftables::Family;
 use serde_json::Value;
 
 use super::stand_in::{POD_CIDR_IPV4, POD_CIDR_IPV6};
-use crate::catalog::Role;
+use crate::catalog::{self, Role};
 use crate::netconf::Fields;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -49,7 +49,14 @@ pub struct Expected {
 impl Expected {
     /// Takes in the next plugin of the list. `worker` is the configuration of the plugin that does
     /// its work, which is its delegate if it has one. Without a `role`, a stand-in takes its place.
-    pub fn add_plugin(&mut self, role: Option<Role>, config: &Value, worker: &Value) {
+    /// `ipam` is its IPAM plugin, if that runs.
+    pub fn add_plugin(
+        &mut self,
+        role: Option<Role>,
+        config: &Value,
+        worker: &Value,
+        ipam: Option<&str>,
+    ) {
         let name = worker.text("type").unwrap_or_default();
         if config.field("capabilities")["portMappings"] == true && role == Some(Role::Other) {
             self.port_mapper = Some(name.into());
@@ -59,6 +66,12 @@ impl Expected {
         if self.connector.is_empty() {
             self.connector = name.into();
             self.add_connector(role, worker);
+            match ipam {
+                Some(name) => self.add_ipam(name, worker),
+                // The stand-in gives addresses and a gateway, and none of the configured routes.
+                None if role.is_some() => self.default_routes.clear(),
+                None => {}
+            }
         }
     }
 
@@ -102,28 +115,21 @@ impl Expected {
         }
     }
 
-    /// Takes in an IPAM plugin that runs.
-    pub fn add_ipam(&mut self, name: &str, config: &Value) {
+    fn add_ipam(&mut self, name: &str, config: &Value) {
         let ipam = config.field("ipam");
-        let has_ranges = crate::catalog::get(name).is_some_and(|known| known.ranges.is_some());
-        let ranges = ipam.list("ranges").iter().filter_map(Value::as_array).flatten().chain([ipam]);
+        let has_ranges = catalog::get(name).is_some_and(|known| known.ranges.is_some());
+        let mut ranges =
+            ipam.list("ranges").iter().filter_map(Value::as_array).flatten().chain([ipam]);
         let is_one_address = |range: &Value| {
             range.text("rangeStart").is_some_and(|start| range.text("rangeEnd") == Some(start))
         };
-        self.is_single |= !has_ranges || ranges.into_iter().any(is_one_address);
+        self.is_single |= !has_ranges || ranges.any(is_one_address);
         self.ipam = Some(name.into());
 
         let mut configured = BTreeSet::new();
         add_families(ipam, &mut configured);
         if configured.is_empty() {
             self.addresses_from = Some(if has_ranges { "ipRanges" } else { "ips" });
-        }
-    }
-
-    /// The stand-in gives addresses and a gateway, and none of the configuration's routes.
-    pub fn add_stand_in_ipam(&mut self) {
-        if self.role.is_some() {
-            self.default_routes.clear();
         }
     }
 }

@@ -26,14 +26,14 @@ use self::script::Script;
 use self::stand_in::Uplink;
 pub use self::stand_in::{IPAM_FLAG, serve_ipam};
 pub use self::subject::{Builds, Subject, Subjects};
-use crate::{os, text};
+use crate::k3s::K3s;
+use crate::{node, os, text};
 
 /// Which networks take the trial.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
     All,
-    /// Those that would run another build, up to the first that regresses. One that lacks a plugin
-    /// is left to preflight.
+    /// Those that would run another build, up to the first that regresses.
     Changed,
 }
 
@@ -44,14 +44,21 @@ pub fn run(subjects: &[Subject], candidate: &Builds, active: &Builds, scope: Sco
     for subject in subjects {
         let (new, old) = (Script::new(subject, candidate), Script::new(subject, active));
         let mut tried = describe(subject, &new, &old);
-        if scope == Scope::Changed && (tried.changed.is_empty() || !new.missing.is_empty()) {
+        if scope == Scope::Changed && tried.changed.is_empty() {
             continue;
         }
+        // Preflight has already told a change what is missing with or without it.
+        let missing = find_plugins(&new, &old);
+        tried
+            .steps
+            .extend(missing.filter(|it| scope == Scope::All || it.result == Verdict::Regressed));
         match compare(&new, &old, &candidate.stable_dir) {
-            Ok(steps) => tried.steps = steps,
+            Ok(steps) => tried.steps.extend(steps),
             Err(error) => return Trial { unavailable: Some(format!("{error:#}")), ..trial },
         }
-        trial.networks.push(tried);
+        if scope == Scope::All || !tried.steps.is_empty() {
+            trial.networks.push(tried);
+        }
         if scope == Scope::Changed && !trial.regressions().is_empty() {
             break;
         }
@@ -68,10 +75,24 @@ fn describe(subject: &Subject, new: &Script, old: &Script) -> Tried {
         network: subject.network.name.clone(),
         file: subject.file.clone(),
         plugins: programs().map(|(_, (name, _))| name.clone()).collect(),
-        changed: changed.map(|(_, (name, _))| name.clone()).collect(),
+        changed: changed
+            .map(|(_, (name, _))| name.clone())
+            .chain(&new.missing - &old.missing)
+            .collect(),
         steps: Vec::new(),
         not_tried: new.not_tried.clone(),
     }
+}
+
+/// A step that fails, if the network needs a plugin that the candidate lacks.
+fn find_plugins(new: &Script, old: &Script) -> Option<Step> {
+    new.missing.first()?;
+    let mut step = Step::new("find the plugins".into(), Duration::ZERO);
+    step.fail(&text::list(&new.missing), "not installed");
+    if old.missing.is_empty() {
+        step.result = Verdict::Regressed;
+    }
+    Some(step)
 }
 
 fn compare(new: &Script, old: &Script, stable_dir: &Path) -> Result<Vec<Step>> {
@@ -89,11 +110,7 @@ fn compare(new: &Script, old: &Script, stable_dir: &Path) -> Result<Vec<Step>> {
 }
 
 fn perform(script: &Script, stable_dir: &Path) -> Result<Vec<Step>> {
-    if !script.missing.is_empty() {
-        let mut step = Step::new("find the plugins".into(), Duration::ZERO);
-        step.fail(&text::list(&script.missing), "not installed; `cni-shim doctor` has the remedy");
-        return Ok(vec![step]);
-    } else if script.is_empty() {
+    if !script.can_run() {
         return Ok(Vec::new());
     }
     let uplink = Uplink::like_real(script.expected.master.as_deref());
@@ -101,12 +118,12 @@ fn perform(script: &Script, stable_dir: &Path) -> Result<Vec<Step>> {
     sandbox::run(|| steps::take(script, &uplink, &env))
 }
 
-/// Where plugins find `iptables` and `nft`: in this process's `PATH`, in the usual places, or
-/// among those that k3s brings. Links are resolved, as NixOS's lead through `/run`.
+/// Where plugins find `iptables` and `nft`: in the runtime's `PATH`, in the usual places, or among
+/// those that k3s brings. Links are resolved, as NixOS's lead through `/run`.
 fn program_path(stable_dir: &Path) -> OsString {
-    let own = env::var_os("PATH").unwrap_or_default();
-    let k3s = crate::k3s::K3s::beside(stable_dir).and_then(|k3s| k3s.release());
-    let dirs = env::split_paths(&own).chain(env::split_paths(STANDARD_PATH));
+    let runtimes = node::runtime_variable("PATH").unwrap_or_default();
+    let k3s = K3s::beside(stable_dir).and_then(|k3s| k3s.release());
+    let dirs = env::split_paths(&runtimes).chain(env::split_paths(STANDARD_PATH));
     let dirs = dirs.chain(k3s.map(|release| release.bin.join("aux")));
     let dirs: Vec<PathBuf> =
         dirs.filter(|dir| dir.is_absolute()).map(|dir| os::real_path(&dir)).collect();

@@ -11,7 +11,7 @@ use crate::text;
 /// The most characters that are kept of a plugin's error.
 const ERROR_MAX: usize = 600;
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Trial {
     pub networks: Vec<Tried>,
     /// Why no trial can run here, if so.
@@ -19,20 +19,20 @@ pub struct Trial {
 }
 
 /// The trial of one network.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Tried {
     pub network: String,
     pub file: PathBuf,
     /// The plugins that were run.
     pub plugins: BTreeSet<String>,
-    /// Those of them whose build is not the active one.
+    /// The plugins whose build is not the active one.
     pub changed: BTreeSet<String>,
     pub steps: Vec<Step>,
     /// What was left out or had a stand-in, and why.
     pub not_tried: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     /// No two steps of a network have the same name.
     pub step: String,
@@ -71,6 +71,17 @@ impl Step {
     }
 }
 
+impl Tried {
+    /// "passed 14 steps", or "failed 1 of 14 steps".
+    pub fn summary(&self) -> String {
+        let all = text::count(self.steps.len(), "step");
+        match self.steps.iter().filter(|step| step.result != Verdict::Passed).count() {
+            0 => format!("passed {all}"),
+            failed => format!("failed {failed} of {all}"),
+        }
+    }
+}
+
 impl Trial {
     /// For each network that the candidate breaks, the first step that shows it.
     pub fn regressions(&self) -> Vec<String> {
@@ -78,20 +89,23 @@ impl Trial {
     }
 
     /// What a change that goes on should still tell the operator.
-    #[expect(dead_code)]
     pub fn warnings(&self) -> Vec<String> {
         let failures = self.first_faults(Verdict::Failed);
-        let failures =
-            failures.map(|it| format!("the trial fails with or without this change: {it}"));
+        let failures = failures
+            .map(|it| format!("a trial pod fails, and does no better on the active builds: {it}"));
         let unavailable = self.unavailable.iter().map(|why| format!("no trial was made: {why}"));
         failures.chain(unavailable).collect()
     }
 
     fn first_faults(&self, verdict: Verdict) -> impl Iterator<Item = String> {
-        self.networks.iter().filter_map(move |Tried { network, file, steps, .. }| {
+        self.networks.iter().filter_map(move |Tried { network, file, changed, steps, .. }| {
             let step = steps.iter().find(|step| step.result == verdict)?;
             let (file, name, fault) = (file.display(), &step.step, step.fault()?);
-            Some(format!("network {network} ({file}), step \"{name}\": {fault}"))
+            // flannel and bridge pass a delegate's error on as their own, so name the suspects.
+            let changed = text::list(changed);
+            Some(format!(
+                "network {network} ({file}), step \"{name}\": {fault} (changed: {changed})"
+            ))
         })
     }
 }

@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{OpenOptionsExt, chroot, symlink};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
@@ -40,9 +40,14 @@ pub struct Root {
 impl Root {
     /// Makes this the root of the process, which must have mount and PID namespaces of its own.
     pub fn enter(&self) -> Result<()> {
-        let resolve = |path: &Path| os::real_path(&Path::new("/").join(path));
-        let private = self.private.iter().map(PathBuf::as_path);
-        let dirs: Vec<_> = private.chain(ALWAYS_PRIVATE.map(Path::new)).map(resolve).collect();
+        let mut dirs = Vec::from(ALWAYS_PRIVATE.map(|dir| os::real_path(dir.as_ref())));
+        // The machine's links count, except where they are hidden.
+        let always = dirs.clone();
+        let resolve = |path: &Path| match Path::new("/").join(path) {
+            path if always.iter().any(|dir| path.starts_with(dir)) => path,
+            path => os::real_path(&path),
+        };
+        dirs.extend(self.private.iter().map(|dir| resolve(dir)));
         let files: Vec<_> = self.files.keys().map(|path| resolve(path)).collect();
 
         change_mount("/", MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
@@ -74,7 +79,15 @@ impl Root {
 
 /// Where a path of the new root is before the process enters it.
 fn inside(path: &Path) -> PathBuf {
-    Path::new(WORKSHOP).join(path.strip_prefix("/").unwrap_or(path))
+    let mut inside = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => inside.push(name),
+            Component::ParentDir => _ = inside.pop(),
+            _ => {}
+        }
+    }
+    Path::new(WORKSHOP).join(inside)
 }
 
 /// Shows all that `dir` holds in the new root, except the `private` paths.

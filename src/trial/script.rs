@@ -1,6 +1,6 @@
 //! Works out how a network is tried: which plugins run, on which files, and with what stand-ins.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use cni_shim_cni::caller::List;
@@ -12,7 +12,7 @@ use super::expected::Expected;
 use super::root::Root;
 use super::stand_in;
 use super::subject::{Builds, Programs, Subject};
-use crate::catalog::{self, Delegates, Role};
+use crate::catalog::{self, Delegates, Plugin, Role};
 use crate::netconf::{self, Fields, flannel};
 use crate::node::input;
 
@@ -32,7 +32,9 @@ pub struct Script {
     pub expected: Expected,
     pub root: Root,
     /// The plugins that the network needs and the node lacks.
-    pub missing: Vec<String>,
+    pub missing: BTreeSet<String>,
+    /// One of those is a plugin that the trial would run.
+    lacks_program: bool,
     /// What is left out, and why.
     pub not_tried: Vec<String>,
 }
@@ -58,7 +60,8 @@ impl Script {
             is_checked_by_runtime: subject.is_checked_by_runtime,
             expected: Expected::default(),
             root: Root::default(),
-            missing: Vec::new(),
+            missing: BTreeSet::new(),
+            lacks_program: false,
             not_tried: Vec::new(),
         };
         for config in &network.plugins {
@@ -72,78 +75,85 @@ impl Script {
         script
     }
 
-    /// Whether any of the node's own programs runs.
-    pub fn is_empty(&self) -> bool {
-        self.programs.iter().all(BTreeMap::is_empty)
+    /// Whether there is something to run, and all of it is there.
+    pub fn can_run(&self) -> bool {
+        !self.lacks_program && self.programs.iter().any(|programs| !programs.is_empty())
     }
 
     fn add_plugin(&mut self, config: &Value, search: &[PathBuf], builds: &Builds) {
-        let Ok(meta) = netconf::plugin_of(config) else {
-            return self.missing.push("the plugin that the meta-plugin form names".into());
+        // A malformed meta-plugin form is reported as an invalid configuration.
+        let Ok(named) = netconf::plugin_of(config) else {
+            self.lacks_program = true;
+            return;
         };
-        let bundle = meta.bundle.map(|id| builds.bundles.get(id).ok_or(id)).transpose();
-        let bundle = match bundle {
-            Ok(bundle) => bundle,
-            Err(id) => return self.missing.push(format!("bundle {id}")),
-        };
+        let bundle = named.bundle.and_then(|id| builds.bundles.get(id));
+        if let (Some(id), None) = (named.bundle, bundle) {
+            self.missing.insert(format!("bundle {id}"));
+            self.lacks_program = true;
+            return;
+        }
         let find = |name: &str| {
             bundle.and_then(|it| it.get(name).cloned()).or_else(|| builds.find(name, search))
         };
         let mut config = config.clone();
-        set(&mut config, "type", meta.plugin.into());
+        set(&mut config, "type", named.plugin.into());
 
         // flannel only completes the configuration of its delegate, which does the work.
-        let is_flannel = delegates_of(meta.plugin) == Delegates::Flannel;
-        let delegate = is_flannel.then(|| self.delegate_of_flannel(&config)).flatten();
-        let worker = delegate.unwrap_or_else(|| config.clone());
-        let mut names = vec![meta.plugin];
-        names.extend(worker.text("type").filter(|_| is_flannel));
-        let ipam = worker.field("ipam").text("type");
-        let ipam = ipam.filter(|_| delegates_of(meta.plugin) != Delegates::None);
-        let missing = names.iter().copied().chain(ipam).filter(|name| find(name).is_none());
-        self.missing.extend(missing.map(String::from));
+        let delegates = catalog::get(named.plugin).map(|it| it.delegates).unwrap_or_default();
+        let delegate = (delegates == Delegates::Flannel).then(|| self.delegate_of_flannel(&config));
+        let worker = delegate.flatten().unwrap_or_else(|| config.clone());
+        let ipam = worker.field("ipam").text("type").filter(|_| delegates != Delegates::None);
+        let needed = [Some(named.plugin), worker.text("type"), ipam].into_iter().flatten();
+        self.missing.extend(needed.filter(|name| find(name).is_none()).map(String::from));
 
-        let is_first = self.list.plugins.is_empty();
-        let role = role_of(worker.text("type").unwrap_or_default(), &worker);
-        match role {
-            Ok(_) => self.prepare_files(&mut config, &worker),
-            Err(ref reason) => {
-                self.not_tried.push(reason.clone());
-                if !is_first {
-                    return;
-                }
-                self.is_wired_by_trial = true;
-                names.clear();
-                config = json!({ "ipam": stand_in::with_pod_cidrs(worker.field("ipam")) });
-                self.prepare_files(&mut config.clone(), &config);
-            }
+        let role = self.role_of(worker.text("type").unwrap_or_default(), &worker);
+        if role.is_none() && !self.list.plugins.is_empty() {
+            return;
         }
-        self.expected.add_plugin(role.as_ref().ok().copied(), &config, &worker);
+        let real_ipam = ipam.filter(|name| self.role_of(name, &worker).is_some());
+        self.expected.add_plugin(role, &config, &worker, real_ipam);
+        self.prepare_files(&config, &worker);
 
-        let ipam = match ipam.map(|name| (name, role_of(name, &worker))) {
-            Some((name, Ok(_))) => {
-                names.push(name);
-                self.expected.add_ipam(name, &worker);
-                Some(name)
-            }
-            Some((_, Err(reason))) => {
-                self.not_tried.push(reason);
-                Some(stand_in::IPAM)
-            }
-            None => role.is_err().then_some(stand_in::IPAM),
-        };
-        if ipam == Some(stand_in::IPAM) {
+        let mut names = Vec::from_iter(real_ipam);
+        if role.is_some() {
+            names.extend([named.plugin].into_iter().chain(worker.text("type")));
+            self.leave_out_firewall_keys(named.plugin, &mut config);
+        } else {
+            self.is_wired_by_trial = true;
+            let ipam = stand_in::with_pod_cidrs(worker.field("ipam"));
+            config = json!({ "type": real_ipam.unwrap_or(stand_in::IPAM), "ipam": ipam });
+        }
+        if real_ipam.is_none() && (ipam.is_some() || role.is_none()) {
             set(&mut config, "ipam", json!({ "type": stand_in::IPAM }));
             let dir = bin_dir(self.list.plugins.len());
             self.root.files.extend(stand_in::ipam_files(&dir, &self.list, &self.expected.families));
-            self.expected.add_stand_in_ipam();
         }
-        if role.is_err() {
-            set(&mut config, "type", ipam.into());
-        }
-        self.list.plugins.push(config);
+        self.lacks_program |= names.iter().any(|name| self.missing.contains(*name));
         let programs = names.into_iter().filter_map(|name| Some((name.into(), find(name)?)));
         self.programs.push(programs.collect());
+        self.list.plugins.push(config);
+    }
+
+    /// What the plugin `name` does in a trial. If it must not run there, this notes why.
+    fn role_of(&mut self, name: &str, config: &Value) -> Option<Role> {
+        let reason = match catalog::get(name) {
+            None => "cni-shim does not know, so it may talk to a daemon".into(),
+            Some(Plugin { daemon: Some(daemon), .. }) => format!("talks to {daemon}"),
+            Some(Plugin { daemon_backend: Some(daemon), .. })
+                if config.text("backend") == Some(daemon) =>
+            {
+                format!("talks to {daemon}")
+            }
+            Some(Plugin { trial: Some(Role::Uplink), .. })
+                if config.field("linkInContainer") == true =>
+            {
+                "needs a link from another network of the pod".into()
+            }
+            Some(Plugin { trial: Some(role), .. }) => return Some(*role),
+            Some(_) => "needs the cluster's API, a daemon or the node's devices".into(),
+        };
+        self.not_tried.push(format!("{name}, which {reason}"));
+        None
     }
 
     /// Copies flannel's subnet file, and returns what flannel will make of it. If that is nothing,
@@ -161,48 +171,25 @@ impl Script {
     }
 
     /// Gives a plugin the places that it writes to, and copies of the files that it reads.
-    fn prepare_files(&mut self, config: &mut Value, worker: &Value) {
+    fn prepare_files(&mut self, config: &Value, worker: &Value) {
         let ipam = worker.field("ipam");
-        let data_dirs = [&*config, worker, ipam].map(|it| it.text("dataDir"));
+        let data_dirs = [config, worker, ipam].map(|it| it.text("dataDir"));
         self.root.private.extend(data_dirs.into_iter().flatten().map(PathBuf::from));
         if let Some(path) = ipam.text("resolvConf")
             && let Ok(text) = input::read(path.as_ref())
         {
             self.root.files.insert(path.into(), text.into());
         }
-        let name = config.text("type").unwrap_or_default().to_owned();
-        for key in catalog::get(&name).into_iter().flat_map(|known| &known.firewall_keys) {
+    }
+
+    fn leave_out_firewall_keys(&mut self, name: &str, config: &mut Value) {
+        for key in catalog::get(name).into_iter().flat_map(|known| &known.firewall_keys) {
             if !config.field(key).is_null() {
                 self.not_tried.push(format!("{name}'s {key}, which refers to the node's firewall"));
                 set(config, key, Value::Null);
             }
         }
     }
-}
-
-/// What the plugin `name` does in a trial, or why it must not run there.
-fn role_of(name: &str, config: &Value) -> Result<Role, String> {
-    let why_not = |reason: &str| Err(format!("{name}, which {reason}"));
-    let Some(known) = catalog::get(name) else {
-        return why_not("cni-shim does not know, so it may talk to a daemon");
-    };
-    if let Some(backend) = known.daemon_backend.as_deref()
-        && config.text("backend") == Some(backend)
-    {
-        return why_not(&format!("talks to {backend}"));
-    }
-    match (known.trial, &known.daemon) {
-        (Some(Role::Uplink), _) if config.field("linkInContainer") == true => {
-            why_not("needs a link from another network of the pod")
-        }
-        (Some(role), _) => Ok(role),
-        (None, Some(daemon)) => why_not(&format!("talks to {daemon}")),
-        (None, None) => why_not("needs the cluster's API, a daemon or the node's devices"),
-    }
-}
-
-fn delegates_of(name: &str) -> Delegates {
-    catalog::get(name).map(|known| known.delegates).unwrap_or_default()
 }
 
 /// Replaces the member `key`, in whichever case it was written. Null removes it.

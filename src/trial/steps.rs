@@ -22,7 +22,9 @@ use super::traffic::{Host, Patience};
 use crate::catalog::Role;
 
 /// How long one call of a plugin may take.
-pub const CALL_LIMIT: Duration = Duration::from_secs(15);
+const CALL_LIMIT: Duration = Duration::from_secs(15);
+/// How long the kernel may take to bring a link up, to find a neighbour, or to remove a link.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 const HOST_PORT: u16 = 8080;
 const NODE_PORT: u16 = 9000;
@@ -48,7 +50,7 @@ pub fn take(script: &Script, uplink: &Uplink, env: &[(OsString, OsString)]) -> R
         steps: Vec::new(),
         suspect: String::new(),
         has_hung: false,
-        patience: Patience::new(),
+        patience: Patience(PATIENCE),
     };
 
     if script.list.takes(Command::Status) {
@@ -86,6 +88,8 @@ struct TrialPod {
     /// The result of its ADD, as the last plugin printed it and as it reads.
     result: Value,
     outcome: Outcome,
+    /// The addresses of the result that its interface really has.
+    ips: Vec<IpConfig>,
     /// Its links on the node, each with the first plugin that listed it.
     node_links: BTreeMap<String, String>,
 }
@@ -139,26 +143,29 @@ impl TrialPod {
             veth,
             result: Value::Null,
             outcome: Outcome::default(),
+            ips: Vec::new(),
             node_links: BTreeMap::new(),
         })
     }
 
     fn ip(&self, family: Family) -> Option<&IpConfig> {
-        let mut own = self.outcome.addresses_of(&self.call.ifname);
-        let address = own.find(|address| Family::of(address.ip()) == family)?;
-        self.outcome.ips.iter().find(|ip| ip.address == address)
+        self.ips.iter().find(|ip| Family::of(ip.address.ip()) == family)
     }
 
-    fn check_addresses(&self, expected: &Expected) -> Result<()> {
+    /// Fills `ips` in, and fails unless they have every family that is expected.
+    fn find_addresses(&mut self, expected: &Expected) -> Result<()> {
         let (pod, ifname) = (self.host.netns.enter(Rtnl::open)?, &self.call.ifname);
         let link = pod.link_by_name(ifname)?.with_context(|| format!("the pod has no {ifname}"))?;
         let present = pod.addresses(&link)?;
-        for family in &expected.families {
-            let ip = self.ip(*family);
-            let ip =
-                ip.with_context(|| format!("the result has no {} address", name_of(*family)))?;
-            let is_there = present.iter().any(|it| it.cidr.ip() == ip.address.ip());
-            ensure!(is_there, "the result has {}, and the pod's {ifname} has not", ip.address);
+        let is_present = |address: IpNetwork| present.iter().any(|it| it.cidr.ip() == address.ip());
+        let claimed = Vec::from_iter(self.outcome.addresses_of(ifname));
+        self.ips = self.outcome.ips.clone();
+        self.ips.retain(|ip| claimed.contains(&ip.address) && is_present(ip.address));
+        if let Some(address) = claimed.into_iter().find(|address| !is_present(*address)) {
+            bail!("the result has {address}, and the pod's {ifname} has not");
+        }
+        for family in expected.families.iter().copied() {
+            ensure!(self.ip(family).is_some(), "the result has no {} address", name_of(family));
         }
         Ok(())
     }
@@ -253,7 +260,7 @@ impl Run<'_> {
         if is_added && expected.role != Some(Role::Loopback) {
             let what = if expected.families.is_empty() { "interface" } else { "address" };
             let step = format!("{what} of {}", pod.label);
-            self.step(step, &expected.connector, |_| pod.check_addresses(expected));
+            self.step(step, &expected.connector, |_| pod.find_addresses(expected));
         }
         is_added
     }
@@ -270,8 +277,13 @@ impl Run<'_> {
     fn send_traffic(&mut self, pods: &[TrialPod]) {
         let expected = &self.script.expected;
         if let (Some(Role::Loopback), [pod]) = (expected.role, pods) {
-            self.step("pod 1 to itself".into(), &expected.connector, |run| {
-                pod.host.connect(Ipv4Addr::LOCALHOST.into(), pod.host.port, &mut run.patience)
+            self.step("pod 1 to itself".into(), &expected.connector, |_| {
+                // Unlike other links, `lo` works as soon as it is up.
+                pod.host.connect(
+                    Ipv4Addr::LOCALHOST.into(),
+                    pod.host.port,
+                    &mut Patience(Duration::ZERO),
+                )
             });
         }
         for family in expected.families.iter().copied().filter(|_| !expected.reroutes) {

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use cni_shim_entry::hosted;
 use serde_json::Value;
 
 use crate::catalog::{self, Delegates};
 use crate::names::{BundleId, PluginName};
 use crate::netconf::{self, Network, multus};
-use crate::node::{Kind, Runtime, same_file};
+use crate::node::{Kind, Runtime, libcni, same_file};
 use crate::store::{Build, Bundle, Store, Table};
 
 /// From plugin name to an executable file.
@@ -60,7 +61,8 @@ impl Builds {
             if same_file(dir, &self.stable_dir) || same_file(&file, &self.stable_dir.join(name)) {
                 self.names.get(name).cloned()
             } else {
-                file.is_file().then_some(file)
+                // An entry of another stable directory works only where it stands.
+                file.is_file().then(|| hosted::build_behind(&file).unwrap_or(file))
             }
         };
         search.iter().filter(|_| !name.contains('/')).find_map(in_dir)
@@ -104,6 +106,7 @@ impl Subjects {
             multus_dir: multus::bin_dir(&Value::Null).into(),
         };
         let files = conf_dir.and_then(|dir| netconf::read_dir(dir, stable_dir, runtime).ok());
+        let mut has_multus = false;
         for file in files.into_iter().flatten().filter(|file| file.chosen) {
             if let Some(error) = file.network.as_ref().err().or(file.broken_delegate.as_ref()) {
                 subjects.unreadable.push(format!("{}: {error:#}", file.path.display()));
@@ -116,8 +119,18 @@ impl Subjects {
             }
             if let Some(multus) = file.needs.iter().find(|need| is_multus(&need.plugin)) {
                 subjects.multus_dir = multus::bin_dir(&multus.config).into();
+                has_multus = true;
             }
             subjects.add_configuration(network, &file.path);
+        }
+        if has_multus {
+            for cached in libcni::delegates() {
+                if let Ok(network) = Network::embedded(&cached.config)
+                    && !subjects.all.iter().any(|known| known.network.name == network.name)
+                {
+                    subjects.add_definition(network, &cached.path);
+                }
+            }
         }
         subjects
     }

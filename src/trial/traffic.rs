@@ -15,8 +15,6 @@ use nix::sched::{CloneFlags, unshare};
 
 const OWN_NETNS: &str = "/proc/self/ns/net";
 
-/// How long the kernel may take, in all of one trial, to bring links up and to find neighbours.
-const PATIENCE: Duration = Duration::from_secs(5);
 /// However little patience is left, a condition is tried this often.
 const MIN_TRIES: u32 = 3;
 
@@ -81,15 +79,11 @@ impl Host {
     }
 }
 
-/// The time that is left to wait for the kernel. It is shared, so that many failures cost no more
-/// time than one.
-pub struct Patience(Duration);
+/// How long to wait for a condition. One wait in vain uses it up, so that many failures cost no
+/// more time than one.
+pub struct Patience(pub Duration);
 
 impl Patience {
-    pub fn new() -> Self {
-        Self(PATIENCE)
-    }
-
     /// Repeats `attempt` until it succeeds. It is told how long it may take.
     pub fn retry(&mut self, mut attempt: impl FnMut(Duration) -> Result<()>) -> Result<()> {
         let (start, mut tries) = (Instant::now(), 0);
@@ -97,8 +91,6 @@ impl Patience {
             tries += 1;
             let outcome = attempt(Duration::from_millis(40) * tries);
             if outcome.is_ok() || tries >= MIN_TRIES && start.elapsed() >= self.0 {
-                // A wait that ended well says that the machine is slow, so it is not held against
-                // the next one.
                 return outcome.inspect_err(|_| self.0 = Duration::ZERO);
             }
             thread::sleep(Duration::from_millis(2) * tries);

@@ -57,6 +57,9 @@ fn a_run_of_commands(form: &str) {
             continue;
         }
         let mut command = sandbox.command(line.split(' '));
+        // These plugins connect no pod, and only root could find that out.
+        let is_tried = ["install", "rollback", "use"].iter().any(|verb| line.starts_with(verb));
+        command.args(is_tried.then_some("--no-trial"));
         command.env("SUDO_USER", "ada").env_remove("KUBERNETES_SERVICE_HOST");
         let output =
             command.args((form == "json").then_some("--json")).current_dir(sandbox.at("")).run();

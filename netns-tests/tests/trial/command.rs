@@ -25,9 +25,6 @@ pub fn tests() -> Vec<Test> {
         Test::new(says_what_is_wrong_with_its_input),
     ];
     let faults = [
-        Fault::NoConnectivity,
-        Fault::DelFails,
-        Fault::Hangs,
         Fault::KeepsLink,
         Fault::KeepsMapping,
         Fault::MapsNothing,

@@ -8,7 +8,7 @@ use std::process::Stdio;
 
 use cni_shim_lab::Component::Plugins19;
 use cni_shim_lab::traffic::{self, NODE, Protocol::Tcp, Server, reach};
-use cni_shim_lab::{Netns, StableDir, Test, files, network, sh, try_sh, wait_for};
+use cni_shim_lab::{Guest, Netns, StableDir, Test, files, network, sh, try_sh, wait_for};
 use serde_json::json;
 
 use crate::configs;
@@ -19,6 +19,8 @@ pub fn tests() -> Vec<Test> {
         Test::new(live_pods_and_the_node_stay_as_they_are),
         Test::new(a_kill_at_any_step_leaves_nothing),
         Test::new(a_plugin_cannot_write_to_the_node_or_outlive_the_trial),
+        // Before Linux 5.12 the files are made read-only in another way.
+        Test::new(a_plugin_cannot_write_to_the_node_or_outlive_the_trial).in_guest(Guest::new()),
         Test::new(daemons_and_the_api_receive_nothing),
     ];
     tests.map(on_node).into()

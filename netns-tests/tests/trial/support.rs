@@ -66,6 +66,10 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// The faults that are tried through a change, and through a k3s upgrade.
+    pub const OF_RELEASES: [Self; 5] =
+        [Self::AddFails, Self::NoConnectivity, Self::DelFails, Self::KeepsLease, Self::Hangs];
+
     /// The plugin that has the fault, the step that finds it, and some words of the error.
     pub fn symptom(self) -> (&'static str, &'static str, &'static str) {
         match self {

@@ -28,6 +28,7 @@ pub fn read(options: &Options, request: &Request, snapshot: &mut Snapshot) {
         warnings.extend(likeliest.assumption.clone().filter(|_| !store.state.is_managed()));
     }
 
+    configurations.runtime = runtime.cloned();
     configurations.given_dir = options.conf_dir.clone();
     configurations.dir = conf_dir(options.conf_dir.as_ref(), &store.state, runtime);
     let Some(dir) = &configurations.dir else { return };

@@ -7,18 +7,19 @@ use anyhow::{Result, bail, ensure};
 
 use super::files;
 use crate::change::snapshot::{Extent, K3s, Occupant, Offer, Release, Snapshot, Verdict};
-use crate::change::{Import, Request, workspace};
+use crate::change::{Import, Options, Request, workspace};
 use crate::k3s;
 use crate::names::PluginName;
 use crate::source::{Source, Stage};
-use crate::store::{self, Bundle, Store, disk};
+use crate::store::{self, Bundle, disk};
 
 pub fn read(
-    store: &Store,
+    options: &Options,
     request: &Request,
     stage: &mut Stage,
     snapshot: &mut Snapshot,
 ) -> Result<Option<K3s>> {
+    let store = &options.store;
     let Some(data) = store.k3s() else { return Ok(None) };
     let has_failure_note = store.sync_failure().is_some();
     let Some(current) = data.release() else {
@@ -37,6 +38,7 @@ pub fn read(
     } else if request.follows_k3s(state)
         && state.is_managed()
         && state.k3s_seen.as_ref() != Some(&release.target)
+        && (options.retries_release || store.failed_trial().as_ref() != Some(&release.target))
     {
         let upgrade = import(&release.bin, request, stage, snapshot);
         found.upgrade = Some(upgrade.map_err(|error| disk::explain(&error)));

@@ -56,7 +56,7 @@ pub fn snapshot(
         let offer = verify(import, stage, snapshot.configurations.selection());
         snapshot.offers.push(offer.map_err(|error| import.blame(error))?);
     }
-    snapshot.k3s = k3s::read(store, request, stage, &mut snapshot)?;
+    snapshot.k3s = k3s::read(options, request, stage, &mut snapshot)?;
     let names = names_concerned(request, &snapshot);
     if let Some(k3s) = &mut snapshot.k3s {
         k3s::find_programs(k3s, &names);

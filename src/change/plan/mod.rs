@@ -28,6 +28,7 @@ use crate::source::{NAMES_MAX, Skipped};
 use crate::store::attachments::Attachment;
 use crate::store::{Bundle, Row, Table};
 use crate::text;
+use crate::trial::Trial;
 
 /// The stable directory as a request would leave it.
 #[derive(Clone, Debug)]
@@ -89,6 +90,8 @@ pub struct Remarks {
     pub unrepaired: Vec<String>,
     /// A note explains why something that the user may have meant was not done.
     pub fell_short: bool,
+    /// The trial that the change took, if it altered a build in use.
+    pub trial: Option<Trial>,
 }
 
 impl Remarks {

@@ -1,0 +1,144 @@
+//! The trial of a k3s upgrade that a call follows, and what `status` says of k3s's release.
+
+use std::fs::{self, File};
+use std::os::unix::net::UnixDatagram;
+use std::time::{Duration, SystemTime};
+
+use cni_shim_lab::Component::{Containerd2, Multicall, Plugins09, Plugins11, Plugins19};
+use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
+use cni_shim_lab::{Containerd, K3s, PodSpec, StableDir, Test};
+use cni_shim_lab::{assert_nothing_left, files, network, sh, wait_for};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+pub fn tests() -> Vec<Test> {
+    let faults =
+        Fault::OF_RELEASES.map(|fault| Test::case(no_pod_fails_on_a_faulty_upgrade, fault));
+    let mut tests = Vec::from_iter(faults.map(|test| test.needs([Containerd2])));
+    tests.push(Test::new(a_refusal_is_reported_and_holds_until_a_sync_or_an_upgrade));
+    tests.push(Test::new(status_says_what_holds_a_release_back));
+    tests.into_iter().map(|test| on_node(test).needs([Multicall, Plugins09])).collect()
+}
+
+/// k3s's default network, at the newest cniVersion that the flannel of `Plugins09` speaks.
+fn k3s_network() -> Value {
+    network::write_flannel_subnet();
+    network::flannel_chain("0.4.0")
+}
+
+fn managed_k3s() -> (K3s, StableDir) {
+    let k3s = K3s::install(DEFAULT_DATA_DIR, &Release::new("old", Plugins11));
+    files::write(k3s.layout().conflist, k3s_network().to_string());
+    let dir = k3s.stable_dir();
+    dir.run(["install"]);
+    (k3s, dir)
+}
+
+fn faulty_release(fault: Fault) -> Release {
+    Release::new("faulty", Plugins19).with(fault.symptom().0, fault.write())
+}
+
+fn k3s_line(dir: &StableDir) -> String {
+    let status = dir.run(["status"]).stdout;
+    status.lines().find_map(|line| line.strip_prefix("k3s:")).unwrap().trim().into()
+}
+
+/// Makes a call that may start a sync, and waits for that to end.
+fn call(dir: &StableDir) {
+    dir.caller().call("VERSION", &json!({"type": "loopback"}), &Default::default()).ok();
+    sh(format!("flock {:?} true", dir.path().join(".cni-shim/sync-lock")));
+}
+
+fn no_pod_fails_on_a_faulty_upgrade(fault: Fault) {
+    let (k3s, dir) = managed_k3s();
+    let containerd = Containerd::start_in(Containerd2, k3s.layout(), &k3s_network());
+    k3s.upgrade(&faulty_release(fault)).unwrap();
+
+    let mut count = 0;
+    let mut live_one_pod = || {
+        count += 1;
+        let pod = containerd.run(&PodSpec::new(&format!("pod{count}")));
+        sh(format!("ping -c 1 -W 60 {}", pod.address));
+        containerd.delete(&pod);
+        assert_eq!(Vec::from_iter(k3s.served("ADD", &pod.id).into_keys()), ["old"]);
+    };
+    wait_for("the refusal", || {
+        live_one_pod();
+        k3s_line(&dir).contains("held back")
+    });
+    live_one_pod();
+
+    let ((_, step, words), line) = (fault.symptom(), k3s_line(&dir));
+    assert!(line.contains(step) && line.contains(words), "{line}");
+    assert_nothing_left();
+    k3s.assert_only_plugins_ran();
+}
+
+fn a_refusal_is_reported_and_holds_until_a_sync_or_an_upgrade() {
+    let (k3s, dir) = managed_k3s();
+    // This node gets a /dev of its own, so that the machine's syslog is not involved.
+    sh("mkdir /run/dev; mount -n --rbind /dev /run/dev; mount -n --make-rprivate /
+        mount -n -t tmpfs dev /dev; ln -s /run/dev/* /dev; rm -f /dev/log");
+    let syslog = UnixDatagram::bind("/dev/log").unwrap();
+    let (faulty, old_bridge) = (faulty_release(Fault::AddFails), dir.which("bridge"));
+    k3s.upgrade(&faulty).unwrap();
+    call(&dir);
+
+    let mut record = [0; 2048];
+    syslog.set_nonblocking(true).unwrap();
+    let length = syslog.recv(&mut record).unwrap();
+    let doctor = dir.try_run(["doctor"]).stdout;
+    assert!(doctor.contains("sync-refused"), "{doctor}");
+    for text in [String::from_utf8_lossy(&record[..length]).into(), k3s_line(&dir), doctor] {
+        assert!(text.contains("step \"ADD pod 1\": flannel: out of cheese"), "{text}");
+    }
+
+    // Neither a later call nor `heal` tries again, however long ago the refusal was.
+    let mark = File::options().write(true).open(dir.path().join(".cni-shim/sync-failure")).unwrap();
+    mark.set_modified(SystemTime::now() - Duration::from_secs(86_400)).unwrap();
+    let probes = k3s.times_served("bridge", "VERSION");
+    call(&dir);
+    dir.run(["heal"]);
+    assert_eq!(k3s.times_served("bridge", "VERSION"), probes);
+
+    // A sync by hand does, and still repairs.
+    fs::remove_file(dir.path().join("portmap")).unwrap();
+    let sync = dir.try_run(["sync", "--json"]).fails_with("out of cheese").json();
+    assert_eq!(tried(&sync["trial"], "cbr0")["steps"][0]["result"], "regressed");
+    assert!(dir.path().join("portmap").exists());
+    assert_eq!(dir.which("bridge"), old_bridge);
+
+    dir.run(["sync", "--force"]);
+    assert_eq!(k3s_line(&dir), "followed");
+    dir.run(["rollback"]);
+    k3s.upgrade(&Release::new("faulty too", Plugins19).with("bridge", Fault::DelFails.write()))
+        .unwrap();
+    call(&dir);
+    assert!(k3s_line(&dir).contains("DEL pod 1"));
+
+    let mended = Release::new("mended", Plugins19);
+    k3s.upgrade(&mended).unwrap();
+    call(&dir);
+    assert!(files::same_content(dir.which("bridge"), k3s.bin(&mended).join("cni")));
+    assert_eq!(k3s_line(&dir), "followed");
+    assert!(!dir.try_run(["doctor"]).says("sync-refused"));
+}
+
+fn status_says_what_holds_a_release_back() {
+    let (k3s, dir) = managed_k3s();
+    let new = Release::new("new", Plugins19);
+    let label = format!("k3s@{}", &new.hash()[..7]);
+    let portmap = Plugins11.path().join("portmap");
+    dir.run(["install", portmap.to_str().unwrap(), "--as", "core@1.1.1", "--no-trial"]);
+    k3s.upgrade(&new).unwrap();
+    dir.run(["sync", "--no-trial"]);
+    assert_eq!(k3s_line(&dir), format!("followed; core@1.1.1 hides portmap of {label}"));
+
+    dir.run(["rollback", "--no-trial"]);
+    let line = k3s_line(&dir);
+    assert!(line.starts_with(&format!("{label} is held back by a rollback or `use`")), "{line}");
+    let k3s_status = &dir.json(["status"])["k3s"];
+    assert_eq!(k3s_status["held_back"].as_array().unwrap().len(), 6);
+    assert_eq!(k3s_status["hidden"], json!({"portmap": "core@1.1.1"}));
+}
