@@ -1,4 +1,7 @@
 //! Ending the tracked flows that a change of mappings has made wrong.
+//!
+//! The rules are right by then, and conntrack's netlink interface is optional, so a failure is only
+//! a warning. DEL does not leave this to a helper, which could cut the flows of the address's next pod.
 
 use std::collections::BTreeMap;
 
@@ -19,9 +22,6 @@ pub fn cut(netfilter: &Netfilter, removed: &[Mapping]) {
     warn(forget(netfilter, removed.iter(), |flow, mapping| flow.reached == mapping.pod));
 }
 
-/// The rules are right by now, and conntrack's netlink interface is optional, so a failure is only
-/// a warning.
-///
 /// Considers only flows to this host: those that pass through to another's port 53 are not ours.
 fn forget<'a>(
     netfilter: &Netfilter,
