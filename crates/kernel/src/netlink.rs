@@ -52,6 +52,12 @@ impl From<io::Error> for Error {
     }
 }
 
+impl From<crate::Error> for Error {
+    fn from(cause: crate::Error) -> Self {
+        Self { errno: libc::EIO, message: None, explanation: Some(cause.msg) }
+    }
+}
+
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         Self::other(error)

@@ -107,10 +107,11 @@ fn any_add_restores_the_guard(plugin: &str) {
         _ => drop(Ports::imaginary(name, 99, []).add()),
     };
     let pod = Pod::new("pod");
-    // kube-proxy sets this one, and guards it itself.
-    sh("echo 1 >/proc/sys/net/ipv4/conf/all/route_localnet");
+    // Before the first hostPort, someone else has turned it on, and may want such traffic.
+    sh("echo 1 | tee /proc/sys/net/ipv4/conf/*/route_localnet");
     add_without_mappings("early");
-    assert_eq!(sh("nft list ruleset; echo 0 >/proc/sys/net/ipv4/conf/all/route_localnet"), "");
+    assert_eq!(sh("nft list ruleset"), "");
+    sh("echo 0 | tee /proc/sys/net/ipv4/conf/*/route_localnet");
 
     pod.ports([tcp(8080)]).add();
     route_localhost(&pod.netns, GATEWAY);

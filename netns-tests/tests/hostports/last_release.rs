@@ -52,9 +52,17 @@ fn both_builds_share_its_table() {
     let upgraded = rules();
     pods.push(start("rolled-back", &old, 8004));
     assert_eq!(rules(), upgraded);
+    // It does not list new addresses. The remedy in the docs lasts until the next upgrade.
+    sh("ip address add 198.51.100.1/24 dev lan0
+        for chain in prerouting output; do
+            nft add rule inet cni_shim $chain goto hostport_dnat comment any
+        done");
+    assert_eq!(reach(&Netns::host(), Tcp, ([198, 51, 100, 1], 8004)).server, "rolled-back");
+    Ports::imaginary("plain", 98, []).add();
+    assert!(!rules().contains("\"any\""));
     let wider = json!({"cniVersion": "1.1.0", "ips": [{"address": "10.42.0.99/16"}]});
     by(&old, &Ports::imaginary("wide", 99, [tcp(9090)]).with("prevResult", wider)).add().del();
-    assert_ne!(rules(), upgraded);
+    assert!(rules().contains("jump hostport_dnat"));
     assert_all_work(&pods);
     pods.push(start("upgraded-again", &new, 8005));
     assert_all_work(&pods);

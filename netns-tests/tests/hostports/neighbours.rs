@@ -13,6 +13,9 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_saved_ruleset_names_owners_and_loads_again),
         Test::new(a_rebuild_keeps_the_rules_of_other_subnets),
     ];
+    for chain in ["prerouting", "output"] {
+        tests.push(Test::case(check_notices_a_chain_that_leads_nowhere, chain));
+    }
     for order in ["services_first", "pods_first"] {
         tests.push(Test::case(a_service_keeps_its_port, order));
     }
@@ -138,6 +141,16 @@ fn check_notices_and_add_repairs(damage: &str) {
     ports.add().call("CHECK").ok();
     assert_eq!(listing(), whole);
     assert_eq!(reach(&pod.netns, Tcp, (NODE, 8080)).client, GATEWAY);
+}
+
+fn check_notices_a_chain_that_leads_nowhere(chain: &str) {
+    let ports = Ports::imaginary("pod", 2, [tcp(8080)]).add();
+    sh(format!(
+        "nft --handle list chain inet cni_shim {chain} |
+            sed -n 's/.*goto.*# handle/delete rule inet cni_shim {chain} handle/p' | nft -f -"
+    ));
+    ports.call("CHECK").fails_with(&format!("no rule of chain {chain}"));
+    ports.add().call("CHECK").ok();
 }
 
 fn a_rebuild_keeps_the_rules_of_other_subnets() {

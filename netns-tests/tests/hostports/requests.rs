@@ -114,9 +114,7 @@ fn a_call_is_one_batch_and_no_process() {
         ["execve(", "BATCH_BEGIN", "socket("].map(|call| trace.matches(call).count())
     };
     for verb in ["ADD", "CHECK", "DEL"] {
-        // An ADD asks for the node's addresses, to see whether the loopback guard is needed.
-        let sockets = usize::from(verb == "ADD");
-        assert_eq!(trace(verb, &Ports::imaginary("pod", 2, [])), [1, 0, sockets], "{verb}");
+        assert_eq!(trace(verb, &Ports::imaginary("pod", 2, [])), [1, 0, 0], "{verb}");
         let ports = Ports::imaginary("pod", 2, [tcp(8080), mapping("udp", "", 53)]);
         assert_eq!(trace(verb, &ports)[..2], [1, 1], "{verb}");
     }

@@ -16,6 +16,7 @@ mod set;
 mod summary;
 mod support;
 mod transaction;
+mod turn;
 mod watch;
 
 pub use chain::{Chain, Hook};

@@ -1,21 +1,17 @@
 //! Reading the table and changing it as one atomic step.
 
-use std::fs::{File, TryLockError};
+use std::mem;
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
-use std::{mem, thread};
 
 use super::message::{Attributes, Message};
+use super::turn::{LOCK, Turn};
 use super::watch::{Watch, begin_if_still, current_version, subscribe};
 use super::{TABLE, Transaction};
 use crate::netlink::{self, Socket};
 use crate::{Context, Error, Result};
 
-const LOCK: &str = "/run/cni-shim-plugins.lock";
-/// How long to wait for the lock, whose holder may have been stopped.
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 /// A call gives up on a table that keeps changing once it has tried both this long and this often.
 /// It may have been stopped for a while, or may lose once to each of a node's other pods.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -67,7 +63,7 @@ impl Netfilter {
         &mut self,
         plan: impl Fn(&mut Transaction) -> netlink::Result<T>,
     ) -> Result<T> {
-        let _turn = take_turn();
+        let turn = Turn::take();
         if !mem::replace(&mut self.is_subscribed, true) {
             explain(subscribe(&mut self.notifications))?;
         }
@@ -77,7 +73,7 @@ impl Netfilter {
             attempts < ATTEMPTS || start.elapsed() < PATIENCE
         };
         while is_patient() {
-            match self.attempt(&plan, &mut is_patient) {
+            match self.attempt(turn.as_ref(), &plan, &mut is_patient) {
                 Err(error) if error.errno == libc::ERESTART => {}
                 result => return explain(result),
             }
@@ -92,7 +88,7 @@ impl Netfilter {
         &mut self,
         plan: impl Fn(&mut Transaction) -> netlink::Result<()>,
     ) -> Result<()> {
-        let mut preview = Transaction::new(&self.requests);
+        let mut preview = Transaction::new(&self.requests, None);
         match plan(&mut preview) {
             Ok(()) if preview.is_empty => Ok(()),
             _ => self.transact(plan),
@@ -101,11 +97,12 @@ impl Netfilter {
 
     fn attempt<T>(
         &self,
+        turn: Option<&Turn>,
         plan: impl Fn(&mut Transaction) -> netlink::Result<T>,
         mut is_patient: impl FnMut() -> bool,
     ) -> netlink::Result<T> {
         let mut watch = Watch::start(&self.requests, &self.notifications)?;
-        let mut transaction = Transaction::new(&self.requests);
+        let mut transaction = Transaction::new(&self.requests, turn);
         let planned = plan(&mut transaction)?;
         // An empty batch is sent too: it proves that what was read is of one version.
         let mut batch = transaction.batch;
@@ -129,20 +126,4 @@ fn explain<T>(result: netlink::Result<T>) -> Result<T> {
     result
         .cannot(format_args!("use the nftables table inet {TABLE}"))
         .map_err(|error| error.details(remedy))
-}
-
-/// Queues behind other calls, so that a burst of them does not keep restarting one another.
-/// Only speed depends on it.
-fn take_turn() -> Option<File> {
-    let file = File::options().append(true).create(true).mode(0o600).open(LOCK).ok()?;
-    let start = Instant::now();
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Some(file),
-            Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_PATIENCE => {
-                thread::sleep(Duration::from_micros(200) + start.elapsed() / 8);
-            }
-            Err(_) => return None,
-        }
-    }
 }

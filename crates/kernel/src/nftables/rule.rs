@@ -14,6 +14,9 @@ pub(super) const NFTA_RULE_USERDATA: u16 = 7;
 const NFTA_LIST_ELEM: u16 = 1;
 const NFTA_EXPR_NAME: u16 = 1;
 const NFTA_EXPR_DATA: u16 = 2;
+const NFTA_IMMEDIATE_DATA: u16 = 2;
+const NFTA_DATA_VERDICT: u16 = 2;
+const NFTA_VERDICT_CHAIN: u16 = 2;
 
 /// The first of the four-byte registers. Every test starts anew from it.
 const REGISTER: u32 = libc::NFT_REG32_00 as u32;
@@ -189,7 +192,6 @@ impl Rule {
     }
 
     pub fn goto(self, chain: &Chain) -> Self {
-        const NFTA_VERDICT_CHAIN: u16 = 2;
         self.verdict(numbers(&[libc::NFT_GOTO as u32]).text(NFTA_VERDICT_CHAIN, chain.name))
     }
 
@@ -206,6 +208,14 @@ impl Rule {
         let rule = message::body(payload);
         let chain = netlink::text(netlink::attribute(rule, NFTA_RULE_CHAIN)?);
         Some((chain, message::comment(rule, NFTA_RULE_USERDATA)?))
+    }
+
+    /// The chain that the rule in a reply jumps or goes to. A verdict is a rule's last expression.
+    pub(super) fn parse_target(payload: &[u8]) -> Option<String> {
+        let expressions = netlink::attribute(message::body(payload), NFTA_RULE_EXPRESSIONS)?;
+        let (_, last) = netlink::attributes(expressions).last()?;
+        let path = [NFTA_EXPR_DATA, NFTA_IMMEDIATE_DATA, NFTA_DATA_VERDICT, NFTA_VERDICT_CHAIN];
+        path.into_iter().try_fold(last, netlink::attribute).map(netlink::text)
     }
 
     fn destination_type(self, flags: u32, operator: libc::c_int) -> Self {
@@ -278,9 +288,11 @@ impl Rule {
     }
 
     fn verdict(self, verdict: Attributes) -> Self {
-        const NFTA_DATA_VERDICT: u16 = 2;
         let data = Attributes::new().nested(NFTA_DATA_VERDICT, verdict);
-        self.with("immediate", numbers(&[libc::NFT_REG_VERDICT as u32]).nested(2, data))
+        self.with(
+            "immediate",
+            numbers(&[libc::NFT_REG_VERDICT as u32]).nested(NFTA_IMMEDIATE_DATA, data),
+        )
     }
 
     fn with(self, name: &str, data: Attributes) -> Self {

@@ -3,7 +3,8 @@
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 
 use super::message::{self, Message};
-use super::rule::RuleName;
+use super::rule::{NFTA_RULE_CHAIN, RuleName};
+use super::turn::Turn;
 use super::watch::{Version, begin_if_still};
 use super::{Chain, Element, Rule, Set, TABLE, in_table};
 use crate::netlink::{self, Batch, Socket};
@@ -11,16 +12,23 @@ use crate::netlink::{self, Batch, Socket};
 /// Reads see the table as it was, without the changes staged so far. What does not exist is empty.
 pub struct Transaction<'a> {
     socket: &'a Socket,
+    turn: Option<&'a Turn>,
     pub(super) batch: Batch,
     pub(super) is_empty: bool,
 }
 
 impl<'a> Transaction<'a> {
-    pub(super) fn new(socket: &'a Socket) -> Self {
-        Self { socket, batch: Batch::of(&begin_if_still(Version::default()), 0), is_empty: true }
+    pub(super) fn new(socket: &'a Socket, turn: Option<&'a Turn>) -> Self {
+        Self {
+            socket,
+            turn,
+            batch: Batch::of(&begin_if_still(Version::default()), 0),
+            is_empty: true,
+        }
     }
 
     pub fn get(&self, set: Set, key: &[u8]) -> netlink::Result<Option<Element>> {
+        self.show_progress();
         match self.socket.get(&set.lookup(key), |payload| Some(Element::parse(payload).pop())) {
             Err(error) if error.errno == libc::ENOENT => Ok(None),
             found => found,
@@ -59,6 +67,13 @@ impl<'a> Transaction<'a> {
             let (chain, comment) = &rule.name;
             format!("chain {chain} of table inet {TABLE} lacks the rule {comment:?}")
         }))
+    }
+
+    /// Whether any rule of the chain `from` jumps or goes to the chain `to`.
+    pub fn leads_to(&self, from: &Chain, to: &Chain) -> netlink::Result<bool> {
+        let chain = in_table().text(NFTA_RULE_CHAIN, from.name);
+        let listing = Message::nftables(libc::NFT_MSG_GETRULE, chain);
+        Ok(self.dump(&listing, Rule::parse_target)?.iter().any(|target| target == to.name))
     }
 
     /// Creates whichever of the table, `sets` and `chains` is missing, and makes `rules` the only
@@ -103,7 +118,12 @@ impl<'a> Transaction<'a> {
         Ok(true)
     }
 
+    fn show_progress(&self) {
+        self.turn.into_iter().for_each(Turn::show_progress);
+    }
+
     fn stage(&mut self, message: &Message, flags: u16) {
+        self.show_progress();
         self.batch.push(message, flags);
         self.is_empty = false;
     }
@@ -117,7 +137,10 @@ impl<'a> Transaction<'a> {
     ) -> netlink::Result<Vec<I::Item>> {
         let mut objects = Vec::new();
         let request = Batch::of(listing, NLM_F_DUMP);
-        let listed = self.socket.exchange(&request, &mut |payload| objects.extend(parse(payload)));
+        let listed = self.socket.exchange(&request, &mut |payload| {
+            self.show_progress();
+            objects.extend(parse(payload));
+        });
         netlink::tolerate(listed, &[libc::EINTR, libc::ENOENT]).map(|()| objects)
     }
 }

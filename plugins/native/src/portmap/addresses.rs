@@ -11,12 +11,13 @@ use ipnetwork::IpNetwork;
 
 use super::rules::{DNAT, OUTPUT, PREROUTING};
 use crate::kernel::rtnl::Rtnl;
-use crate::nftables::Rule;
-use crate::protocol::Result;
+use crate::kernel::{Result, netlink};
+use crate::nftables::{Rule, Transaction};
 
 const IPVS_LINK: &str = "kube-ipvs0";
 
-/// The rules that send a connection to a local address on to the hostPorts.
+/// The rules that send a connection to a local address on to the hostPorts. Ask for them inside a
+/// transaction, or a slow call could put an older list back.
 pub fn rules(host: &Rtnl) -> Result<Vec<Rule>> {
     // Listed first, so that IPVS is noticed if any of its addresses is.
     let (addresses, routes) = (host.all_addresses()?, host.local_routes()?);
@@ -39,6 +40,16 @@ pub fn rules(host: &Rtnl) -> Result<Vec<Rule>> {
         rules.extend(subnet_rules(host, &addresses)?);
     }
     Ok(rules.into_iter().map(|rule| rule.goto(&DNAT)).collect())
+}
+
+/// Says which chain leads to no hostPort at all. The list itself may be out of date.
+pub fn fault(transaction: &Transaction) -> netlink::Result<Option<String>> {
+    for chain in [&PREROUTING, &OUTPUT] {
+        if !transaction.leads_to(chain, &DNAT)? {
+            return Ok(Some(format!("no rule of chain {} leads to {}", chain.name, DNAT.name)));
+        }
+    }
+    Ok(None)
 }
 
 /// Rules for the addresses that a link may get later in its own subnets, as from keepalived. They

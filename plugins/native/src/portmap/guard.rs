@@ -40,7 +40,7 @@ pub fn restore_for(link: &str) {
         Some(mut netfilter) => Ok(netfilter.transact_if_needed(repair)?),
         None => Ok(()),
     };
-    if allows_localhost(link) {
+    if Netfilter::has_been_used() && allows_localhost(link) {
         warn(restore());
     }
 }

@@ -45,10 +45,9 @@ impl Plugin for Portmap {
             return Ok(previous);
         }
         let (owner, host) = (call.owner(attachment), Rtnl::open()?);
-        let node_rules = addresses::rules(&host)?;
         let netfilter = support::transact(FEATURES, |transaction| {
             guard::repair(transaction)?;
-            LAYOUT.repair(transaction, &node_rules, &plan.snat)?;
+            LAYOUT.repair(transaction, &addresses::rules(&host)?, &plan.snat)?;
             LAYOUT.add(transaction, &owner, &plan.snat)?;
             claims::claim(transaction, &owner, &plan.mappings)
         })?;
@@ -70,7 +69,10 @@ impl Plugin for Portmap {
         let fault = Netfilter::open()?.transact(|transaction| {
             let of_mappings = claims::fault(transaction, &owner, &plan.mappings)?;
             let of_rules = LAYOUT.fault(transaction, &owner, &plan.snat)?;
-            Ok(of_mappings.or(of_rules).or(guard::fault(transaction)?))
+            Ok(of_mappings
+                .or(of_rules)
+                .or(guard::fault(transaction)?)
+                .or(addresses::fault(transaction)?))
         })?;
         fault.map_or(Ok(()), |fault| Err(Error::new(fault).details("recreate the pod")))
     }
@@ -89,21 +91,20 @@ impl Plugin for Portmap {
 }
 
 /// What an ADD with no mappings does for the other pods: it restores the loopback guard, and brings
-/// the node's addresses up to date in the rules.
+/// the node's addresses up to date in the rules. A node that has never had the table is left alone.
 fn maintain() -> Result<()> {
-    let host = Rtnl::open()?;
-    let needs_guard = guard::is_needed(&host)?;
-    if !needs_guard && !Netfilter::has_been_used() {
+    if !Netfilter::has_been_used() {
         return Ok(());
     }
+    let host = Rtnl::open()?;
+    let needs_guard = guard::is_needed(&host)?;
     let Some(mut netfilter) = Netfilter::open_if_supported()? else { return Ok(()) };
-    let node_rules = addresses::rules(&host)?;
     Ok(netfilter.transact_if_needed(|transaction| {
         if needs_guard {
             guard::repair(transaction)?;
         }
         if transaction.rule_names()?.iter().any(|(chain, _)| chain == rules::DNAT.name) {
-            LAYOUT.repair(transaction, &node_rules, &[])?;
+            LAYOUT.repair(transaction, &addresses::rules(&host)?, &[])?;
         }
         Ok(())
     })?)
