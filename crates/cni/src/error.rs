@@ -18,6 +18,7 @@ impl Code {
     pub const DECODING: Self = Self(6);
     pub const CONFIG: Self = Self(7);
     pub const NETNS: Self = Self(8);
+    pub const TRY_LATER: Self = Self(11);
     pub const UNAVAILABLE: Self = Self(50);
     /// What the reference plugins report for every failure of their own, a bad key included.
     pub const PLUGIN: Self = Self(999);

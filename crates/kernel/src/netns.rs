@@ -49,12 +49,16 @@ impl AsFd for Netns {
     }
 }
 
-/// Whether any network namespace is mounted, as a runtime mounts each pod's.
-pub fn any_is_mounted() -> Result<bool> {
+/// Where other network namespaces are mounted, as a runtime mounts each pod's. White space in a
+/// path stays escaped, so such a path cannot be opened.
+pub fn mounted() -> Result<Vec<String>> {
     let mounts = fs::read("/proc/self/mountinfo").cannot("list the mounts")?;
-    let is_of_netns =
-        |mount: &str| mount.split(' ').nth(3).is_some_and(|root| root.starts_with("net:["));
-    Ok(String::from_utf8_lossy(&mounts).lines().any(is_of_netns))
+    let path_of_netns = |mount: &str| {
+        let mut fields = mount.split(' ').skip(3);
+        let (root, path) = (fields.next()?, fields.next()?);
+        (root.starts_with("net:[") && !is_current(path)).then(|| path.to_owned())
+    };
+    Ok(String::from_utf8_lossy(&mounts).lines().filter_map(path_of_netns).collect())
 }
 
 /// Whether `path` names the namespace that this process is in.

@@ -25,6 +25,7 @@ pub fn tests() -> Vec<Test> {
         on_node(Test::new(del_copes_with_a_dead_namespace_and_a_bad_configuration)),
         on_node(Test::new(flannels_del_needs_no_key_but_its_directory)),
         on_node(Test::new(del_succeeds_in_an_environment_that_add_refused)),
+        on_node(Test::new(a_call_gives_up_on_a_lock_that_stays_held)).needs([STRACE]),
         on_node(Test::new(del_fails_if_it_cannot_list_the_leases)).needs([STRACE]),
     ];
     for plugin in ["flannel", "bandwidth"] {
@@ -90,7 +91,7 @@ fn at_every_point(
 }
 
 /// Runs `call` with a fault injected into these system calls, which it lists in `/tmp/trace`.
-fn with_fault(call: &Command, calls: &str, fault: &str, config: &Value) -> Output {
+pub fn with_fault(call: &Command, calls: &str, fault: &str, config: &Value) -> Output {
     Command::new(STRACE.path())
         .args(["-o", "/tmp/trace", "-e", &format!("trace={calls}")])
         .args(["-e", &format!("inject={calls}:{fault}")])
@@ -193,4 +194,29 @@ fn del_fails_if_it_cannot_list_the_leases() {
     with_fault(&call("DEL"), "getdents64", "error=EIO", &config).fails_with("cannot list");
     call("DEL").run_with(config.to_string()).ok();
     assert_nothing_left();
+}
+
+fn a_call_gives_up_on_a_lock_that_stays_held() {
+    const LOCK: &str = "/var/lib/cni/networks/net/lock";
+    let config = bridge(json!({"name": "net", "cniVersion": "1.1.0"}));
+    let pod = Netns::new("pod").attachment();
+    files::write(LOCK, "");
+    let held = fs::File::open(LOCK).unwrap();
+    held.lock().unwrap();
+    for verb in ["ADD", "DEL"] {
+        // strace sends the alarm's signal at once, to spare the test the wait.
+        let call = native().command("bridge", verb, &pod);
+        let output = with_fault(&call, "flock", "signal=ALRM", &config).fails_with(LOCK);
+        assert_eq!(output.json()["code"], 11);
+        assert_nothing_left();
+    }
+    drop(held);
+    with_fault(
+        &native().command("bridge", "ADD", &pod),
+        "?alarm,?setitimer",
+        "delay_exit=1",
+        &config,
+    )
+    .ok();
+    sh("grep -E 'alarm.30.|tv_sec=30' /tmp/trace");
 }

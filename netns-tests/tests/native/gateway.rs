@@ -1,8 +1,9 @@
-//! The MAC of a gateway bridge, which pods and the LAN remember, stays what it was.
+//! MACs that others remember: a gateway bridge keeps its own, and a pod announces its new one.
 
 use cni_shim_lab::{Caller, Netns, Test, sh};
 use serde_json::json;
 
+use crate::faults::with_fault;
 use crate::support::*;
 
 /// A bridge follows the lowest MAC among its ports, and any pod's is lower than this one.
@@ -12,6 +13,8 @@ pub fn tests() -> Vec<Test> {
     vec![
         on_node(Test::new(a_bridge_that_someone_else_made_keeps_its_mac)),
         on_node(Test::new(a_bridge_that_has_lost_its_ports_gets_a_lasting_mac)),
+        on_node(Test::new(the_mac_is_fixed_before_a_port_joins)).needs([STRACE]),
+        on_node(Test::new(the_host_reaches_a_new_pod_at_a_reused_address)),
     ]
 }
 
@@ -53,4 +56,31 @@ fn a_bridge_that_has_lost_its_ports_gets_a_lasting_mac() {
         assert_eq!(bridge_mac(), "00:00:00:00:00:00");
         assert_ne!(mac_after_two_pods(&native(), pods), "00:00:00:00:00:00");
     });
+}
+
+/// If it is right wherever one ADD stops, it is also right for ADDs that run at the same time.
+fn the_mac_is_fixed_before_a_port_joins() {
+    let config = bridge(json!({"bridge": "br0", "name": "net", "cniVersion": "1.1.0"}));
+    for nth in 1..=8 {
+        let pod = Netns::new(&format!("pod{nth}")).attachment();
+        sh("ip link add br0 type bridge");
+        let before = bridge_mac();
+        let add = native().command("bridge", "ADD", &pod);
+        with_fault(&add, "sendto", &format!("signal=KILL:when={nth}"), &config);
+        assert_eq!(bridge_mac(), before, "killed at message {nth}");
+        sh("ip link delete br0");
+    }
+}
+
+fn the_host_reaches_a_new_pod_at_a_reused_address() {
+    let (caller, pod) = (native(), Netns::new("pod").attachment());
+    // While the bridge has another port, it keeps its ARP cache.
+    caller.add(&list([bridge(json!({}))]), &Netns::new("other").attachment()).unwrap();
+    let chain = list([bridge(json!({"args": {"cni": {"ips": ["10.42.0.9"]}}}))]);
+    sh("echo 600000 >/proc/sys/net/ipv4/neigh/cni0/base_reachable_time_ms");
+    for _ in 0..30 {
+        caller.add(&chain, &pod).unwrap();
+        sh("ping -c1 -w20 10.42.0.9");
+        caller.del(&chain, &pod, None).unwrap();
+    }
 }

@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         on_node(Test::new(flannel_reaches_leases_of_an_earlier_configuration)),
         on_node(Test::new(a_null_list_frees_the_dead_and_leaves_the_live)),
         on_node(Test::new(a_null_list_frees_nothing_beside_a_pod_that_it_cannot_name)),
+        on_node(Test::new(a_null_list_spares_a_macvlan_pod_in_the_same_pool)),
         on_node(Test::new(a_null_list_frees_everything_after_a_reboot)),
     ]
 }
@@ -120,4 +121,14 @@ fn a_null_list_frees_everything_after_a_reboot() {
     collect(&chain, Value::Null);
     collect(&list([bridge(json!({"type": "host-local"}))]), Value::Null);
     assert_nothing_left();
+}
+
+/// The network's definition was changed from macvlan to bridge while it had pods.
+fn a_null_list_spares_a_macvlan_pod_in_the_same_pool() {
+    let (chain, _lan) = (list([bridge(json!({}))]), traffic::lan());
+    let earlier = list([bridge(json!({"type": "macvlan", "master": "lan0"}))]);
+    go().add(&earlier, &Netns::new("old").attachment()).unwrap();
+    native().add(&chain, &Netns::new("new").attachment()).unwrap();
+    collect(&chain, Value::Null);
+    assert_eq!(leases(), ["net/10.42.0.2", "net/10.42.0.3"]);
 }

@@ -8,6 +8,7 @@ mod bridge;
 mod flannel;
 mod helper;
 mod host_local;
+mod live;
 mod loopback;
 mod masquerade;
 mod owner;

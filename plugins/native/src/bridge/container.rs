@@ -10,8 +10,9 @@ use crate::protocol::{Error, Outcome, Result};
 
 const DETECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Configures and raises `ifname`. It must run inside the container's namespace.
-pub fn configure(ifname: &str, leased: &Outcome, detect_duplicates: bool) -> Result<()> {
+/// Configures and raises `ifname`. It must run inside the container's namespace, and returns a socket
+/// that stays there.
+pub fn configure(ifname: &str, leased: &Outcome, detect_duplicates: bool) -> Result<Rtnl> {
     let ipv6_key = |key| format!("ipv6/conf/{ifname}/{key}");
     // The address may have been another pod's, so neighbours are told its new MAC.
     sysctl::try_set(&format!("ipv4/conf/{ifname}/arp_notify"), "1");
@@ -39,7 +40,7 @@ pub fn configure(ifname: &str, leased: &Outcome, detect_duplicates: bool) -> Res
         let gw = route.gw.or_else(|| gateways.find(|gw| gw.is_ipv4() == route.dst.is_ipv4()));
         container.add_route(&link, &route.via(gw))?;
     }
-    Ok(())
+    Ok(container)
 }
 
 /// Waits until the addresses of `link` that `matter` can be used. `rtnl` is the current namespace's.

@@ -42,8 +42,6 @@ pub fn serve(host: &Rtnl, config: &Config, bridge: &Link, ips: &[IpConfig]) -> R
                 }
                 host.delete_address(bridge, rival)?;
             }
-            // Setting the MAC stops it from following the ports.
-            host.set_mac(&bridge.name, host.link(&bridge.name)?.mac)?;
             host.add_address(bridge, gateway, !config.enable_dad)?;
         }
         let key = if gateway.is_ipv4() { "ipv4/ip_forward" } else { "ipv6/conf/all/forwarding" };

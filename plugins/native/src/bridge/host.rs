@@ -1,5 +1,6 @@
 //! The host's side: the bridge and its ports.
 
+use std::fs;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ use crate::kernel::{random, sysctl};
 use crate::protocol::{Context, Error, Result};
 
 const LINK_TIMEOUT: Duration = Duration::from_secs(5);
+/// From linux/netdevice.h: the MAC was set, and not chosen by the kernel.
+const NET_ADDR_SET: &str = "3";
 
 /// The bridge, made and raised if need be. Other calls may be doing the same.
 pub fn ensure_bridge(host: &Rtnl, config: &Config) -> Result<Link> {
@@ -29,6 +32,9 @@ pub fn ensure_bridge(host: &Rtnl, config: &Config) -> Result<Link> {
     if bridge.kind != "bridge" {
         return Err(Error::new(format!("the link {name:?} exists and is not a bridge")));
     }
+    if config.is_gateway() {
+        pin_mac(host, &bridge)?;
+    }
     if config.promisc_mode && !bridge.is_promiscuous() {
         host.set_promiscuous(name)?;
     }
@@ -43,26 +49,37 @@ pub fn ensure_bridge(host: &Rtnl, config: &Config) -> Result<Link> {
     Ok(bridge)
 }
 
-/// The host's end of a veth pair.
-pub struct Port {
-    pub name: String,
-    mac: Mac,
+/// Stops the bridge from taking the lowest of its ports' MACs, as it does until one is set. This
+/// comes before the pod's port joins, so no call can take a port's MAC for the bridge's own.
+fn pin_mac(host: &Rtnl, bridge: &Link) -> Result<()> {
+    // Setting the MAC empties the bridge's ARP cache, so it is not done twice. Only sysfs tells, and
+    // that may show another namespace's link of this name.
+    let says = |file: &str, value: &str| {
+        let text = fs::read_to_string(format!("/sys/class/net/{}/{file}", bridge.name));
+        text.is_ok_and(|text| text.trim_end() == value)
+    };
+    if says("addr_assign_type", NET_ADDR_SET) && says("address", &bridge.mac.to_string()) {
+        return Ok(());
+    }
+    // A bridge that has lost all of its ports has no MAC.
+    let present = Some(host.link(&bridge.name)?.mac).filter(|mac| *mac != Mac::default());
+    Ok(host.set_mac(&bridge.name, present.unwrap_or_else(Mac::random))?)
 }
 
 /// Makes the veth pair in one step, so that a DEL finds it whenever this call is killed.
+/// Returns the name of the host's end.
 pub fn add_port(
     host: &Rtnl,
     config: &Config,
     bridge: &Link,
     (netns, peer_name, peer_mac): (&Netns, &str, Mac),
-) -> Result<Port> {
-    // udev would replace an address that the kernel chose, after it has been reported.
-    let mac = Mac::random();
+) -> Result<String> {
     loop {
         let name = format!("veth{:08x}", random() as u32);
         let added = host.add_veth_pair(&VethPair {
             name: &name,
-            mac,
+            // udev would replace an address that the kernel chose, after it has been reported.
+            mac: Mac::random(),
             bridge: bridge.index,
             peer_name,
             peer_mac,
@@ -70,7 +87,7 @@ pub fn add_port(
             mtu: config.mtu(),
         });
         match added {
-            Ok(()) => return Ok(Port { name, mac }),
+            Ok(()) => return Ok(name),
             Err(error) if error.errno != libc::EEXIST => {
                 return Err(error).cannot(format_args!("make a veth pair on {:?}", bridge.name));
             }
@@ -82,15 +99,7 @@ pub fn add_port(
     }
 }
 
-/// `bridge` is as it was before `port` joined it.
-pub fn configure_port(host: &Rtnl, config: &Config, bridge: &Link, port: &Port) -> Result<()> {
-    // A bridge whose MAC was never set takes the lowest of its ports'. Pods and the LAN remember a
-    // gateway's, so that one is set back. A bridge that has lost all of its ports has none.
-    if config.is_gateway() && host.link(&bridge.name)?.mac == port.mac {
-        let own = Some(bridge.mac).filter(|mac| *mac != Mac::default());
-        host.set_mac(&bridge.name, own.unwrap_or_else(Mac::random))?;
-    }
-    let port = &port.name;
+pub fn configure_port(host: &Rtnl, config: &Config, port: &str) -> Result<()> {
     ignore_router_advertisements(port);
     let settings = PortSettings { hairpin: config.hairpin_mode, isolated: config.port_isolation };
     if settings.hairpin || settings.isolated {

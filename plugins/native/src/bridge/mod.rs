@@ -48,7 +48,7 @@ impl Plugin for Bridge {
         let port = host::add_port(&host, &config, &bridge, (&netns, &attachment.ifname, mac))?;
 
         let setup = Setup { call, attachment, config, netns, host, bridge, port, mac };
-        setup.complete(ipam).map_err(|error| error.after(helper::delete_link(&setup.port.name)))
+        setup.complete(ipam).map_err(|error| error.after(helper::delete_link(&setup.port)))
     }
 
     fn check(&self, call: &Call, attachment: &Attachment) -> Result<()> {
@@ -101,7 +101,8 @@ struct Setup<'a> {
     netns: Netns,
     host: Rtnl,
     bridge: Link,
-    port: host::Port,
+    /// The name of the host's end.
+    port: String,
     /// The address of the container's end.
     mac: Mac,
 }
@@ -109,9 +110,9 @@ struct Setup<'a> {
 impl Setup<'_> {
     /// On failure no lease is left, and the veth pair is the caller's to delete.
     fn complete(&self, ipam: Option<Delegate>) -> Result<Outcome> {
-        let Self { call, attachment, config, host, bridge, port, .. } = self;
-        owner::mark(host, &port.name, call, attachment)?;
-        host::configure_port(host, config, bridge, port)?;
+        let Self { call, attachment, config, host, port, .. } = self;
+        owner::mark(host, port, call, attachment)?;
+        host::configure_port(host, config, port)?;
         let Some(ipam) = ipam else {
             if !config.disable_container_interface {
                 self.netns.enter(Rtnl::open)?.set_up(&attachment.ifname, true)?;
@@ -134,11 +135,15 @@ impl Setup<'_> {
             gateway::serve(&self.host, &self.config, &self.bridge, &leased.ips)?;
         }
         let (ifname, detect_duplicates) = (&self.attachment.ifname, self.config.enable_dad);
-        self.netns.enter(|| container::configure(ifname, &leased, detect_duplicates))?;
+        let container =
+            self.netns.enter(|| container::configure(ifname, &leased, detect_duplicates))?;
         if detect_duplicates && self.config.is_gateway() {
             gateway::await_addresses(&self.host, &self.bridge, &leased.ips)?;
         }
         let outcome = self.report(leased)?;
+        // The announcement that `arp_notify` made is lost if the port did not forward yet, and the
+        // host would go on sending to the address's last owner. Setting the MAC makes another.
+        container.set_mac(ifname, self.mac)?;
         // This is atomic and comes last, so it never needs undoing.
         if self.config.ip_masq {
             masquerade::add(self.call, self.attachment, &outcome)?;
@@ -148,8 +153,7 @@ impl Setup<'_> {
 
     /// Waits until traffic can pass, and adds the interfaces to the result.
     fn report(&self, mut outcome: Outcome) -> Result<Outcome> {
-        let (bridge, port) =
-            host::await_forwarding(&self.host, &self.bridge.name, &self.port.name)?;
+        let (bridge, port) = host::await_forwarding(&self.host, &self.bridge.name, &self.port)?;
         outcome.interfaces = vec![
             Interface::new(&bridge.name, bridge.mac, ""),
             Interface::new(&port.name, port.mac, ""),

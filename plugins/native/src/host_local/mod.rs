@@ -1,6 +1,7 @@
 //! host-local: addresses from configured ranges, with a file on this host for each lease.
 
 mod config;
+mod lock;
 #[cfg(test)]
 mod tests;
 
@@ -24,7 +25,7 @@ impl Plugin for HostLocal {
     fn add(&self, call: &Call, attachment: &Attachment) -> Result<Outcome> {
         let config = Config::new(call, attachment.only_arg("IP")?)?;
         let dns = config.dns()?;
-        let store = Store::create(config::directory(call)?)?;
+        let store = lock::in_time(config::directory(call)?, Store::create)?;
         let leases = Leases::read(&store, attachment)?;
         let ips = choose(&config, &leases, |set| store.last_reserved(set))?;
         commit(&store, &ips, attachment)?;
@@ -32,7 +33,7 @@ impl Plugin for HostLocal {
     }
 
     fn check(&self, call: &Call, attachment: &Attachment) -> Result<()> {
-        match Store::open(config::directory(call)?)? {
+        match lock::in_time(config::directory(call)?, Store::open)? {
             Some(store) if !Leases::read(&store, attachment)?.held.is_empty() => Ok(()),
             _ => {
                 let Attachment { container_id, ifname, .. } = attachment;
@@ -42,12 +43,16 @@ impl Plugin for HostLocal {
     }
 
     fn del(&self, call: &Call, attachment: &Attachment) -> Result<()> {
-        let Some(store) = Store::open(config::directory(call)?)? else { return Ok(()) };
+        let Some(store) = lock::in_time(config::directory(call)?, Store::open)? else {
+            return Ok(());
+        };
         finish_all(Leases::read(&store, attachment)?.held.into_iter().map(|ip| store.release(ip)))
     }
 
     fn gc(&self, call: &Call, valid: &ValidAttachments) -> Result<()> {
-        let Some(store) = Store::open(config::directory(call)?)? else { return Ok(()) };
+        let Some(store) = lock::in_time(config::directory(call)?, Store::open)? else {
+            return Ok(());
+        };
         let mut stale = Vec::new();
         store.scan(|ip, owner| {
             let is_valid = match owner.ifname {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::call::{required_variable, variable};
 use super::{Attachment, Call, Code, Error, GcList, Outcome, Plugin, Result, Version};
 use crate::kernel::netns;
-use crate::owner;
+use crate::live;
 
 const RELEASE: &str = concat!("v", env!("CARGO_PKG_VERSION"));
 /// The release of upstream's plugins that the bundle stands in for. It comes first in the banner,
@@ -65,7 +65,7 @@ impl Verb<'_> {
                 // Neither a missing list nor `null` is an empty one, which frees every attachment.
                 let valid = match call.valid_attachments()? {
                     GcList::Missing => None,
-                    GcList::Null => owner::live_attachments(call, plugin.bridge_of(call))?,
+                    GcList::Null => live::attachments(call, plugin.bridge_of(call))?,
                     GcList::Given(valid) => Some(valid),
                 };
                 valid.map_or(Ok(()), |valid| plugin.gc(call, &valid))?;
