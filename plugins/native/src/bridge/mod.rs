@@ -139,6 +139,12 @@ impl Setup<'_> {
             self.netns.enter(|| container::configure(ifname, &leased, detect_duplicates))?;
         if detect_duplicates && self.config.is_gateway() {
             gateway::await_addresses(&self.host, &self.bridge, &leased.ips)?;
+        } else if self.config.is_gateway()
+            && !self.bridge.is_up()
+            && leased.ips.iter().any(|ip| ip.address.is_ipv6())
+        {
+            // This call raised the bridge, and a busy kernel is slow to confirm its link-local address.
+            container::await_ipv6(&self.host, &self.bridge, |_| true)?;
         }
         let outcome = self.report(leased)?;
         // The announcement that `arp_notify` made is lost if the port did not forward yet, and the
