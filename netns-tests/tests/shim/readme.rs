@@ -5,6 +5,7 @@ use std::process::Command;
 
 use cni_shim_lab::Component::{Containerd2, Native, Plugins11, Plugins19, Shim};
 use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
+use cni_shim_lab::traffic::Protocol::Tcp;
 use cni_shim_lab::{
     Containerd, K3s, PodSpec, Run, Test, assert_nothing_left, files, sh, workspace,
 };
@@ -12,6 +13,14 @@ use cni_shim_lab::{
 use crate::support::{assert_reachable, k3s_network, on_node};
 
 const HOME: &str = "/tmp/home";
+
+/// A bridge that passes verification, and fails every pod.
+const FAULTY_BRIDGE: &str = r#"#!/bin/sh
+case $CNI_COMMAND in
+ADD) echo '{"code": 999, "msg": "cannot create the veth pair"}' && exit 1 ;;
+*) echo '{"cniVersion": "1.0.0", "supportedVersions": ["0.4.0", "1.0.0"]}' ;;
+esac
+"#;
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -31,13 +40,14 @@ fn blocks() -> Vec<(String, String)> {
 fn its_commands_work_as_written() {
     let k3s = K3s::install(DEFAULT_DATA_DIR, &Release::new("first", Plugins11));
     let containerd = Containerd::start_in(Containerd2, k3s.layout(), &k3s_network());
-    let pod = containerd.run(&PodSpec::new("web"));
+    let pod = containerd.run(&PodSpec::new("web").host_port(Tcp, 8080, 80));
 
     // What `make build` and a download would leave. `make` itself is what runs this test.
     for program in [Shim, Native] {
         files::copy_program(program.path(), format!("{HOME}/target/release/{program}"));
     }
     sh(format!("tar -czf {HOME}/cni-plugins-linux-amd64-v1.9.1.tgz -C {:?} .", Plugins19.path()));
+    files::write_program(format!("{HOME}/faulty/bridge"), FAULTY_BRIDGE);
     sh("mount -t tmpfs node /usr/local/bin");
     let prelude = format!(
         r#"sudo() {{ "$@"; }}; make() {{ command make --dry-run -C {:?} "$@"; }}; PATH=/usr/local/bin:$PATH"#,
@@ -50,15 +60,24 @@ fn its_commands_work_as_written() {
             assert_eq!(without_hashes(&printed), without_hashes(&text), "it printed:\n{printed}");
             continue;
         }
+        if language == "yaml" {
+            files::write(format!("{HOME}/plugins.yaml"), text);
+            continue;
+        }
         for line in text.lines() {
+            // The README tells of this in words, so that no reader pastes it into a real node.
+            if line == "sudo cni-shim heal" {
+                sh("nft flush ruleset");
+            }
             let output = Command::new("bash")
                 .args(["-c", &format!("{prelude}; {line}")])
                 .current_dir(HOME)
-                .run()
-                .ok();
+                .run();
+            let status = i32::from(line.ends_with("# exits with 1"));
+            assert_eq!(output.status.code(), Some(status), "{output:?}");
             assert!(!output.stderr.contains("cni-shim: warning"), "{output:?}");
             assert_reachable(&pod);
-            (printed, commands) = (output.stdout, commands + 1);
+            (printed, commands) = (output.stdout + &output.stderr, commands + 1);
         }
     }
 
@@ -68,11 +87,11 @@ fn its_commands_work_as_written() {
     assert_nothing_left();
 }
 
-/// Builds differ from one distribution's release to the next.
+/// Builds differ from one distribution's release to the next, and sandbox IDs from run to run.
 fn without_hashes(text: &str) -> Vec<&str> {
     let is_hash =
-        |word: &&str| word.len() == 7 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
-    text.split(|c: char| c.is_whitespace() || c == '@')
+        |word: &&str| word.len() >= 7 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+    text.split(|c: char| c.is_whitespace() || c == '@' || c == ')')
         .filter(|word| !word.is_empty() && !is_hash(word))
         .collect()
 }
