@@ -1,6 +1,6 @@
 //! What only a distribution's own kernel can show: a cold start, and modules that are missing.
 
-use cni_shim_lab::Component::{Native, Plugins19, Shim};
+use cni_shim_lab::Component::{Plugins19, Shim};
 use cni_shim_lab::traffic::Protocol::{Tcp, Udp};
 use cni_shim_lab::traffic::{self, NEIGHBOUR, NODE, Server, probe, reach};
 use cni_shim_lab::{
@@ -38,7 +38,7 @@ fn masquerading_chain() -> Value {
 /// No network module is loaded yet, so each must be loaded by its first use.
 fn the_first_pod_after_boot_works() {
     let (dir, chain) = (StableDir::new("/opt/stable"), masquerading_chain());
-    dir.install_set(Native);
+    dir.run(["install", "--native", "--no-trial"]);
     assert_eq!(sh("grep -c '^nf' /proc/modules || true"), "0");
     network::write_flannel_subnet();
     let (lan, netns) = (traffic::lan(), Netns::new("pod"));
@@ -71,7 +71,7 @@ fn a_missing_module_is_refused(module: &str) {
     // Under emulation on a busy machine, loading these could outlast cni-shim's wait for an answer.
     try_sh("modprobe -a nft_chain_nat nft_ct nft_nat nft_masq");
     let dir = StableDir::new("/opt/stable");
-    let install = || dir.try_run(["install", "--native", "--conf-dir", CONFIGS]);
+    let install = || dir.try_run(["install", "--native", "--no-trial", "--conf-dir", CONFIGS]);
     // On a node where these two work today, the change would be a step back.
     dir.command(["install", "--only", "bridge,portmap"]).arg(Plugins19.path()).run().ok();
     configure(&network::bridge_chain("1.0.0"));
