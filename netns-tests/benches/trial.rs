@@ -12,7 +12,7 @@ const ROUNDS: usize = 21;
 const CONF_DIR: &str = "/etc/cni/net.d";
 
 fn main() {
-    chains::enter();
+    chains::enter(&[]);
     network::write_flannel_subnet();
     let (list, first) = match FLANNEL.missing() {
         None => (network::flannel_chain("1.0.0"), "flannel, bridge"),
