@@ -22,6 +22,8 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_name_that_leaves_gets_the_present_k3s).needs([Component::Multicall]),
         Test::new(a_command_on_the_node_holds_until_the_declaration_changes),
         Test::new(undoing_a_removal_holds_too),
+        Test::new(a_dropped_build_that_others_bring_back_is_no_hold),
+        Test::new(a_new_name_that_leaves_gets_its_installers_file),
         Test::new(it_restores_a_damaged_build),
         Test::new(an_empty_list_can_wait_for_plugins),
         Test::new(history_gives_the_digest_and_the_user_and_says_when_it_cuts),
@@ -221,6 +223,33 @@ fn undoing_a_removal_holds_too() {
     assert_eq!(sandbox.serves("portmap"), "fix");
     apply(&sandbox, "[{source: more, only: [vlan]}]");
     assert_eq!(sandbox.serves("portmap"), "1");
+}
+
+fn a_dropped_build_that_others_bring_back_is_no_hold() {
+    for command in ["sync", "install fix --only portmap"] {
+        let sandbox = node();
+        apply(&sandbox, FIX);
+        apply(&sandbox, "[]");
+        if command == "sync" {
+            files::copy_program(sandbox.at("fix/portmap"), sandbox.entry("portmap"));
+        }
+        sandbox.command(command.split(' ')).current_dir(sandbox.at("")).run().ok();
+        assert!(!apply(&sandbox, "[]").says("held"));
+        apply(&sandbox, "[{source: more, only: [vlan]}]");
+        assert_eq!(sandbox.serves("portmap"), "fix");
+    }
+}
+
+fn a_new_name_that_leaves_gets_its_installers_file() {
+    let sandbox = node();
+    apply(&sandbox, "[{source: more}]");
+    for tag in ["first", "second"] {
+        files::write_program(sandbox.entry("vlan"), plugin(tag));
+        files::write_program(sandbox.entry("portmap"), plugin(tag));
+        sandbox.run(["sync"]);
+    }
+    apply(&sandbox, "[]");
+    assert_eq!(["vlan", "portmap"].map(|name| sandbox.serves(name)), ["second", "1"]);
 }
 
 fn it_restores_a_damaged_build() {

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 
-use super::timeline::Claim;
-use super::{Standing, Target, bundles};
+use super::{Standing, Target, bundles, declaration};
 use crate::change::snapshot::{File, Snapshot, Verdict};
 use crate::names::PluginName;
 use crate::{catalog, text};
@@ -71,17 +70,12 @@ pub fn adopt(snapshot: &Snapshot, target: &mut Target, claimed: &Claimed) -> Res
         }
         replace_with_entry(target, name, file);
     }
+    declaration::disown(target, adopted.keys());
     let claims = bundles::add_loose(snapshot, target, &snapshot.dir, adopted)?;
     let command = format!("adopt {}", text::list(claims.iter().map(|claim| &claim.bundle)));
     target.timeline.adopt(command, &claims);
-    for Claim { bundle, builds } in bundles::add_loose(snapshot, target, &snapshot.dir, shelved)? {
-        let names = text::list(builds.keys());
-        target
-            .remarks
-            .note(format!("the file over the declared {names} is kept as {bundle}, and not used"));
-        target
-            .timeline
-            .shelve(format!("keep {bundle}, written over the declared {names}"), &bundle);
+    for claim in bundles::add_loose(snapshot, target, &snapshot.dir, shelved)? {
+        declaration::shelve(target, &claim);
     }
     leave_to_installers(snapshot, target);
     target.baseline = target.timeline.table.clone();

@@ -12,7 +12,7 @@ use crate::change::Import;
 use crate::change::snapshot::{Offer, Snapshot};
 use crate::names::{Digest, PluginName};
 use crate::source::Skipped;
-use crate::store::{Declared, Pin, Table};
+use crate::store::{Declared, Pin, State, Table};
 use crate::{catalog, k3s, text};
 
 pub fn apply(
@@ -143,6 +143,31 @@ fn warn_of_hold(Target { timeline, remarks, .. }: &mut Target) {
             text::list(held)
         ));
     }
+}
+
+/// Notes that an installer or `install` has brought these names' builds. If a declaration once had
+/// the same builds, they are no longer its leftovers, and so are no hold.
+pub fn disown<'a>(target: &mut Target, names: impl IntoIterator<Item = &'a PluginName>) {
+    if let Some(declared) = &mut target.timeline.state.declared {
+        names.into_iter().for_each(|name| drop(declared.dropped.remove(name)));
+    }
+}
+
+/// Keeps the files that an installer wrote over declared names as a waiting bundle. A name that
+/// had no build before it was declared gets the latest such file when it leaves the declaration.
+pub fn shelve(target: &mut Target, Claim { bundle, builds }: &Claim) {
+    let State { declared, waiting, .. } = &mut target.timeline.state;
+    for (name, pin) in declared.iter_mut().flat_map(|declared| &mut declared.pinned) {
+        let had_none = pin.otherwise.as_ref().is_none_or(|row| waiting.contains(&row.bundle));
+        if let Some(build) = builds.get(name).filter(|_| had_none) {
+            pin.otherwise = Some(timeline::row(name, bundle, build));
+        }
+    }
+    let names = text::list(builds.keys());
+    target
+        .remarks
+        .note(format!("the file over the declared {names} is kept as {bundle}, and not used"));
+    target.timeline.shelve(format!("keep {bundle}, written over the declared {names}"), bundle);
 }
 
 /// Keeps a k3s release off the declared names. It is what they go back to instead.

@@ -219,6 +219,7 @@ fn install(snapshot: &Snapshot, target: &mut Target, is_activated: bool) -> Resu
     let offer = snapshot.offers.first().context("the source was not read")?;
     let claim = bundles::add(snapshot, target, offer)?;
     if is_activated {
+        declaration::disown(target, claim.builds.keys());
         return activate(snapshot, target, "install", &claim, offer.extent != Extent::Part);
     }
     adoption::adopt(snapshot, target, &Claimed::none())?;

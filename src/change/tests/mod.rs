@@ -1,6 +1,7 @@
 //! Seeded properties of every request, on a node in memory: after any history of commands, k3s
 //! upgrades, installers and pods. `PROPTEST_CASES` sets how many histories each is tried on.
 
+mod declaration;
 mod node;
 
 use std::collections::BTreeSet;
@@ -19,10 +20,14 @@ use super::{Change, Chosen, Import, Pruning, Removal, Request, Tracing};
 use crate::names::Generation;
 use crate::source::Source;
 
+/// A bundle's name and version, and whether only a part of it is taken.
+type Item = (&'static str, u64, bool);
+
 #[derive(Clone, Debug)]
 enum Command {
     TakeOver,
     Install { bundle: &'static str, version: u64, is_part: bool, activate: bool },
+    Apply(Vec<Item>),
     Use(&'static str, u64),
     Rollback(Option<u64>),
     Sync,
@@ -57,12 +62,13 @@ impl Command {
                 require_plugins: false,
             },
             Self::Install { bundle, version, is_part, activate } => {
-                let (source, label) =
-                    (Source::open(Path::new("/")).unwrap(), Some(offer(bundle, version).label));
-                let only = BTreeSet::from_iter(is_part.then(|| name("bridge")));
-                let import = Import { source, label, only, all: false, sha256: None, lines: None };
+                let import = import((bundle, version, is_part));
                 Request::Install { import, activate, follow: None }
             }
+            Self::Apply(items) => Request::Apply {
+                imports: items.into_iter().map(import).collect(),
+                require_plugins: false,
+            },
             Self::Use(bundle, version) => {
                 Request::Use { bundle: offer(bundle, version).label, only: BTreeSet::new() }
             }
@@ -79,6 +85,17 @@ impl Command {
     }
 }
 
+fn import((bundle, version, is_part): Item) -> Import {
+    let (source, label) =
+        (Source::open(Path::new("/")).unwrap(), Some(offer(bundle, version).label));
+    let only = BTreeSet::from_iter(is_part.then(|| name("bridge")));
+    Import { source, label, only, all: false, sha256: None, lines: None }
+}
+
+fn items() -> impl Strategy<Value = Vec<Item>> {
+    prop::collection::vec((select(&["core", "extra"][..]), 1..4u64, any::<bool>()), 0..3)
+}
+
 fn command() -> impl Strategy<Value = Command> {
     let (bundle, version) = (|| select(&["core", "extra"][..]), 1..4u64);
     let word = select(&["multus", "portmap", "core", "extra@1", "core@2"][..]);
@@ -88,6 +105,7 @@ fn command() -> impl Strategy<Value = Command> {
             .prop_map(|(bundle, version, is_part, activate)| Command::Install { bundle, version, is_part, activate }),
         2 => (select(&["core", "k3s"][..]), version).prop_map(|(bundle, version)| Command::Use(bundle, version)),
         5 => prop::option::of(1..4u64).prop_map(Command::Rollback),
+        3 => items().prop_map(Command::Apply),
         2 => Just(Command::Sync),
         2 => Just(Command::FollowK3s),
         4 => select(&NAMES[..]).prop_map(Command::Adopt),
@@ -162,12 +180,16 @@ fn repeatable() -> impl Strategy<Value = Command> {
     command().prop_filter("a bare rollback", |it| !matches!(it, Command::Rollback(None)))
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
+fn config() -> ProptestConfig {
+    ProptestConfig {
         rng_seed: RngSeed::Fixed(0x5eed),
         failure_persistence: None,
         ..ProptestConfig::default()
-    })]
+    }
+}
+
+proptest! {
+    #![proptest_config(config())]
 
     #[test]
     fn after_every_op_each_name_in_use_serves(past in history(), command in command()) {
@@ -276,8 +298,12 @@ fn the_generators_reach_adoption_giving_back_following_and_uninstall() {
     use proptest::strategy::ValueTree;
 
     let (mut runner, mut seen) =
-        (proptest::test_runner::TestRunner::deterministic(), BTreeSet::new());
-    for _ in 0..400 {
+        (proptest::test_runner::TestRunner::deterministic(), BTreeSet::<String>::new());
+    let cases = ["take", "adopt", "apply", "sync", "rollback", "give back", "relink", "set aside"];
+    for _ in 0..2000 {
+        if cases.iter().all(|case| seen.contains(*case)) {
+            break;
+        }
         let (past, command) = (history(), command()).new_tree(&mut runner).unwrap().current();
         let Some(change) = dry_run(&after(past), &command) else { continue };
         let verbs =
@@ -292,7 +318,7 @@ fn the_generators_reach_adoption_giving_back_following_and_uninstall() {
             _ => None,
         }));
     }
-    for case in ["take", "adopt", "sync", "rollback", "give back", "relink", "set aside"] {
+    for case in cases {
         assert!(seen.contains(case), "{case} is not among {seen:?}");
     }
 }
