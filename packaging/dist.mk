@@ -13,7 +13,10 @@ docs:
 dist-tools:
 	packaging/tools.sh linkers $(ARCHES)
 
+dist dist-test: export PATH := $(PATH):$(CURDIR)/target/tools/helm/bin
+
 dist:
+	packaging/tools.sh helm
 	packaging/build.sh $(ARCHES)
 	packaging/pack.sh $(ARCHES)
 

@@ -41,6 +41,11 @@ notices() {
         done
 }
 
+readonly chart=packaging/kubernetes/chart
+command -v helm >/dev/null || die "helm is missing; \`make dist\` fetches it"
+[[ $(grep -cxF -e "version: $version" -e "appVersion: $version" "$chart/Chart.yaml") == 2 ]] ||
+    die "set version and appVersion in $chart/Chart.yaml to $version"
+
 runnable=
 for arch; do
     describe "$arch"
@@ -66,7 +71,11 @@ for arch; do
     trees+=("$arch=$work/$name")
 done
 packaging/kubernetes/image.sh "${trees[@]}" >"dist/cni-shim-$version-image.tar"
-sed "s/@VERSION@/$version/" packaging/kubernetes/daemonset.yaml >"dist/cni-shim-$version-daemonset.yaml"
+cp -r "$chart" "$work/cni-shim"
+chmod -R u=rwX,go=rX "$work/cni-shim"
+pack "$work" cni-shim | gzip -9n >"dist/cni-shim-$version-chart.tgz"
+helm template cni-shim "$chart" --namespace kube-system --kube-version 1.30.0 \
+    >"dist/cni-shim-$version-daemonset.yaml"
 
 cd dist || exit
 sha256sum cni-shim* >SHA256SUMS

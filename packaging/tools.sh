@@ -2,7 +2,7 @@
 # Installs what making and checking a release needs: packages of Debian or Ubuntu, and programs of
 # conda-forge under target/tools.
 #
-#   packaging/tools.sh linkers ARCH... | tests | nomad | audit | rust VERSION
+#   packaging/tools.sh linkers ARCH... | helm | tests | nomad | audit | rust VERSION
 cd "$(dirname "$0")/.." || exit
 source packaging/common.sh
 
@@ -24,6 +24,7 @@ linkers)
     done
     scripts/setup-lab.sh "${packages[@]/#/package:}"
     ;;
+helm) command -v helm >/dev/null || from_conda_forge helm kubernetes-helm ;;
 tests)
     scripts/setup-lab.sh package:lintian package:man-db promtool
     from_conda_forge tests etcd kubernetes-{client,node,server}=1.34
@@ -31,5 +32,5 @@ tests)
 nomad) from_conda_forge nomad nomad ;;
 audit) from_conda_forge audit actionlint cargo-deny ;;
 rust) from_conda_forge "rust-$2" "rust=$2" ;;
-*) die "choose from: linkers ARCH..., tests, nomad, audit, rust VERSION" ;;
+*) die "choose from: linkers ARCH..., helm, tests, nomad, audit, rust VERSION" ;;
 esac

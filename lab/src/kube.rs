@@ -1,4 +1,4 @@
-//! A real etcd and kube-apiserver on a node's loopback, with no controllers and no scheduler.
+//! A real etcd and kube-apiserver on a node, with no controllers and no scheduler.
 
 use std::fs;
 use std::path::Path;
@@ -42,7 +42,6 @@ impl Kube {
         let mut apiserver = Daemon::start(Command::new(APISERVER.path()).current_dir(DIR).args([
             &format!("--etcd-servers={ETCD_URL}"),
             &format!("--advertise-address={}", traffic::NODE),
-            "--bind-address=127.0.0.1",
             "--cert-dir=.",
             "--token-auth-file=tokens",
             "--service-account-issuer=lab",
@@ -58,6 +57,11 @@ impl Kube {
         let ready = format!("{get}/readyz; {get}/api/v1/namespaces/default");
         apiserver.wait_until(|| crate::try_sh(&ready).success());
         Self { _apiserver: apiserver, _etcd: etcd }
+    }
+
+    /// An administrator's kubeconfig for another host, which reaches this node at `traffic::NODE`.
+    pub fn remote_kubeconfig() -> String {
+        kubeconfig().to_string().replace("127.0.0.1", &traffic::NODE.to_string())
     }
 
     pub fn kubectl(&self) -> Command {

@@ -114,7 +114,7 @@ pub enum Command {
     /// Record each call, and show the calls of a pod
     #[command(subcommand)]
     Trace(trace::Command),
-    /// Stay up as a DaemonSet's pod, and serve metrics if asked
+    /// Stay up as a DaemonSet's pod, and heal the node or serve metrics if asked
     ///
     /// With no option it only waits for SIGTERM. No call of a plugin depends on it.
     Idle(idle::Args),

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 
@@ -10,6 +11,10 @@ use crate::idle::{self, Settings};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Run heal now, and then this often, such as 5m
+    #[arg(long, value_name = "DURATION", value_parser = super::trace::parse_span)]
+    heal_every: Option<Duration>,
+
     /// Serve /metrics for Prometheus at IP:PORT, or at :PORT on every address
     #[arg(long, value_name = "ADDRESS", value_parser = parse_address)]
     metrics: Option<SocketAddr>,
@@ -30,6 +35,7 @@ pub fn run(args: Args, places: Places, own_path: PathBuf) -> Result<Exit> {
         program: own_path,
         options: options.flatten().collect(),
         root,
+        heal_every: args.heal_every,
         metrics: args.metrics,
     };
     idle::run(settings, output::say).map(|()| Exit::Done)

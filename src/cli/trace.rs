@@ -56,7 +56,7 @@ pub fn run(context: &Context, command: Command) -> Result<Exit> {
     }
 }
 
-fn parse_span(text: &str) -> Result<Duration> {
+pub fn parse_span(text: &str) -> Result<Duration> {
     let span = humantime::parse_duration(text)?;
     ensure!((Duration::from_secs(1)..=SPAN_MAX).contains(&span), "give a time from 1s to 24h");
     Ok(span)

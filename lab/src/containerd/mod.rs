@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::{Component, Daemon, Run, files, node};
 use grpc::Message;
-pub use image::PAUSE_IMAGE;
+pub use image::{PAUSE_IMAGE, image_of};
 pub use pod::{Pod, PodSpec};
 
 mod grpc;
@@ -65,7 +65,7 @@ impl Containerd {
         daemon.wait_until(|| has_loaded(network));
 
         let mut containerd = Self { layout, daemon, release };
-        containerd.import(image::archive().path(), PAUSE_IMAGE);
+        containerd.import(image::pause().path(), PAUSE_IMAGE);
         containerd
     }
 

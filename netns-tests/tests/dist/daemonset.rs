@@ -9,7 +9,7 @@ use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
 use cni_shim_lab::{Containerd, K3s, Kube, Run, Test, files, network, sh, traffic, wait_for};
 use serde_json::{Value, json};
 
-use crate::kubelet;
+use crate::kubelet::{self, is_ready};
 use crate::support::{VERSION, shipped};
 
 pub fn tests() -> Vec<Test> {
@@ -31,12 +31,13 @@ fn it_manages_a_node() {
         Containerd::start_in(Containerd2, k3s.layout(), &network::flannel_chain("0.4.0"));
     containerd.import(&shipped("image.tar"), &format!("localhost/cni-shim:{VERSION}"));
     let kube = Kube::start();
-    let _daemons = kubelet::start(&kube);
+    let _daemons = (kubelet::start(traffic::NODE), kubelet::start_controllers());
     let cluster = Cluster { kube: &kube, containerd: &containerd, k3s: &k3s };
     let program = k3s.stable_dir().path().join("cni-shim");
 
-    println!("The pod installs cni-shim and becomes Ready");
-    kube.kubectl().args(["apply", "--filename"]).arg(shipped("daemonset.yaml")).run().ok();
+    println!("The last release's manifest installs this cni-shim, and its pod becomes Ready");
+    let manifest = include_str!("last-release-daemonset.yaml").replace("@VERSION@", VERSION);
+    kube.kubectl().args(["apply", "--filename=-"]).run_with(manifest).ok();
     cluster.await_pod("to be Ready", is_ready);
     assert!(files::same_content(&program, shipped(ARCH)));
     assert_eq!(cluster.releases_that_attach("first"), ["old"]);
@@ -49,10 +50,12 @@ fn it_manages_a_node() {
     wait_for("the sync", || sh(format!("{program:?} --version")).contains(&new.hash()[..7]));
     assert_eq!(cluster.releases_that_attach("second"), ["new"]);
 
-    println!("A new pod undoes no rollback");
+    println!("This release's manifest replaces that one, and its pod undoes no rollback");
     sh(format!("{program:?} rollback"));
-    cluster.system(&["delete", "pods", "--all"]);
-    cluster.await_pod("to be Ready again", is_ready);
+    kube.kubectl().args(["apply", "--filename"]).arg(shipped("daemonset.yaml")).run().ok();
+    cluster.await_pod("to be replaced", |pod| {
+        pod["spec"]["initContainers"][0]["args"][0] == "apply" && is_ready(pod)
+    });
     assert_eq!(cluster.releases_that_attach("third"), ["old"]);
 
     println!("An update that the node refuses does not become Ready");
@@ -80,11 +83,6 @@ fn it_manages_a_node() {
     assert!(sh(format!("{program:?} status")).contains(&format!("native@{VERSION}")));
     assert_eq!(cluster.releases_that_attach("fifth"), [""; 0]);
     k3s.assert_only_plugins_ran();
-}
-
-fn is_ready(pod: &Value) -> bool {
-    let conditions = pod["status"]["conditions"].as_array();
-    conditions.into_iter().flatten().any(|it| it["type"] == "Ready" && it["status"] == "True")
 }
 
 struct Cluster<'a> {

@@ -1,10 +1,11 @@
-//! What turns the lab's API server into a cluster of one node that runs DaemonSets.
+//! What turns the lab's API server into a cluster that runs DaemonSets.
 
+use std::net::Ipv4Addr;
 use std::process::Command;
 
 use cni_shim_lab::containerd::SOCKET;
-use cni_shim_lab::{Component, Daemon, Kube, Run, files, sh, traffic};
-use serde_json::json;
+use cni_shim_lab::{Component, Daemon, Kube, files, sh};
+use serde_json::{Value, json};
 
 pub const NEEDS: [Component; 3] = [KUBELET, CONTROLLERS, SCHEDULER];
 
@@ -13,7 +14,8 @@ const CONTROLLERS: Component = Component::Program("kube-controller-manager");
 const SCHEDULER: Component = Component::Program("kube-scheduler");
 const CONFIG: &str = "/var/lib/kubelet/config.yaml";
 
-pub fn start(kube: &Kube) -> [Daemon; 3] {
+/// Starts this node's kubelet, with the kubeconfig at [`Kube::KUBECONFIG`].
+pub fn start(address: Ipv4Addr) -> Daemon {
     // kubelet insists on these values, and the real ones are the whole machine's.
     for (name, value) in
         [("vm/overcommit_memory", 1), ("kernel/panic", 10), ("kernel/panic_on_oops", 1)]
@@ -39,15 +41,20 @@ pub fn start(kube: &Kube) -> [Daemon; 3] {
     });
     files::write(CONFIG, config.to_string());
 
-    let start = |program: Component, args: &[&str]| {
-        Daemon::start(
-            Command::new(program.path()).args(["--kubeconfig", Kube::KUBECONFIG]).args(args),
-        )
-    };
-    let mut kubelet =
-        start(KUBELET, &["--config", CONFIG, &format!("--node-ip={}", traffic::NODE)]);
-    kubelet.wait_until(|| kube.kubectl().args(["get", "node", "node"]).run().success());
+    run(KUBELET, &["--config", CONFIG, &format!("--node-ip={address}")])
+}
+
+/// Starts the DaemonSet controller and the scheduler.
+pub fn start_controllers() -> [Daemon; 2] {
     let alone = ["--leader-elect=false", "--secure-port=0"];
-    let controllers = start(CONTROLLERS, &[&alone[..], &["--controllers=daemonset"]].concat());
-    [kubelet, controllers, start(SCHEDULER, &alone)]
+    [run(CONTROLLERS, &[&alone[..], &["--controllers=daemonset"]].concat()), run(SCHEDULER, &alone)]
+}
+
+fn run(program: Component, args: &[&str]) -> Daemon {
+    Daemon::start(Command::new(program.path()).args(["--kubeconfig", Kube::KUBECONFIG]).args(args))
+}
+
+pub fn is_ready(object: &Value) -> bool {
+    let conditions = object["status"]["conditions"].as_array();
+    conditions.into_iter().flatten().any(|it| it["type"] == "Ready" && it["status"] == "True")
 }

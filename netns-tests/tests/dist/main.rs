@@ -3,22 +3,30 @@
 
 use std::process::ExitCode;
 
+mod chart;
 mod daemonset;
 mod deb;
+mod fleet;
+mod healing;
 mod kubelet;
 mod metrics;
 mod pod;
 mod programs;
 mod support;
 mod systemd;
+mod worker;
 
 fn main() -> ExitCode {
+    worker::run_if_asked();
     cni_shim_lab::run([
         programs::tests(),
         deb::tests(),
         systemd::tests(),
         pod::tests(),
         metrics::tests(),
+        healing::tests(),
+        chart::tests(),
         daemonset::tests(),
+        fleet::tests(),
     ])
 }

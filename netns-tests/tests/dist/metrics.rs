@@ -115,8 +115,16 @@ fn a_wrong_or_busy_address_is_named() {
         let output = stable.try_run(["idle", "--metrics", address]).fails_with("127.0.0.1:9743");
         assert_eq!(output.status.code(), Some(2));
     }
-    let _idle = serve(&stable, &[]);
+    let first = serve(&stable, &[]);
     stable.try_run(["idle", "--metrics", ":9743"]).fails_with("Address already in use");
+
+    // One that heals goes on, and takes the port when that is free.
+    sh(format!("rm {BIN_DIR}/portmap"));
+    let mut second =
+        Daemon::start(&mut stable.command(["idle", "--metrics=:9743", "--heal-every=1s"]));
+    second.wait_until(|| stable.path().join("portmap").exists());
+    drop(first);
+    second.wait_until(|| page().contains("cni_shim_heal_runs_total"));
 }
 
 fn refused_changes_are_counted() {
@@ -176,7 +184,9 @@ fn builds_of_the_last_release_show_their_versions() {
 fn promtool_accepts_the_page() {
     let stable = node();
     stable.run(["install", "--native"]);
-    let _idle = serve(&stable, &[]);
+    let mut idle = serve(&stable, &["--heal-every=1s"]);
+    sh(format!("rm {BIN_DIR}/bridge"));
+    idle.wait_until(|| page().contains("cni_shim_heal_repairs_total{"));
     let page = page();
     let (_, body) = page.split_once("\r\n\r\n").unwrap();
     Command::new(PROMTOOL.path()).args(["check", "metrics"]).run_with(body).ok();

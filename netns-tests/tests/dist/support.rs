@@ -6,6 +6,7 @@ use cni_shim_lab::{Caller, Component, Netns, assert_nothing_left, network, sh};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub const BIN_DIR: &str = "/opt/cni/bin";
+pub const HELM: Component = Component::Program("helm");
 pub const PROMTOOL: Component = Component::Program("promtool");
 
 /// `dist/cni-shim-VERSION-ENDING`.
@@ -49,4 +50,10 @@ pub fn portmap(version: &str) -> String {
     format!(
         "#!/bin/sh\n[ -n \"$CNI_COMMAND\" ] && echo '{answer}' || echo 'CNI portmap plugin v{version}' >&2\n"
     )
+}
+
+/// The value of the metric `cni_shim_NAME` on a page. `name` includes its labels.
+pub fn sample(page: &str, name: &str) -> Option<u64> {
+    let start = format!("cni_shim_{name} ");
+    page.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok())
 }

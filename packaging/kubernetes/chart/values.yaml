@@ -1,0 +1,56 @@
+# The plugins that every node is to run, as in a file for `cni-shim apply`. A change here rolls
+# from node to node. A source is a path in pluginImage, or a file of the node under /host.
+#
+#   plugins:
+#     - source: /plugins
+#       only: [portmap]
+#     - native: true
+plugins: []
+
+# Any image that holds the sources above. It needs no shell, and none of its own programs is started.
+pluginImage: ""
+
+# cni-shim's own image. Without a tag, it is the chart's version.
+image:
+  repository: localhost/cni-shim
+  tag: ""
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The runtime's CNI bin dir. Empty lets cni-shim find it. k3s without flannel needs /opt/cni/bin.
+stableDir: ""
+
+# Try each change on a throwaway pod first. That takes the capability SYS_ADMIN.
+trial: true
+
+# How many nodes may be without a ready pod, as a number or a percentage. A node that is offline
+# counts, so with 1 a single offline node stops a rollout.
+maxUnavailable: 1
+# How long a node's pod must be ready before the next node is changed.
+minReadySeconds: 10
+
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+
+# Run `cni-shim heal` on every node, once in each period.
+heal:
+  enabled: false
+  every: 5m
+
+# Serve /metrics on each node's own network.
+metrics:
+  enabled: false
+  # Empty listens on every address of the node.
+  address: ""
+  port: 9743
+  # These two need the Prometheus Operator. `labels` are those by which it selects them.
+  podMonitor: false
+  alerts: false
+  labels: {}
+
+# For each container.
+resources:
+  requests:
+    cpu: 5m
+    memory: 16Mi
