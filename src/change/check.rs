@@ -69,12 +69,13 @@ pub fn check(
     refuse(options, target, "refused, since pods would fail", new)?;
     target.remarks.warnings.extend(old.iter().map(ToString::to_string));
 
-    take_trial(options, snapshot, &candidate, &active, target)
+    take_trial(options, request, snapshot, &candidate, &active, target)
 }
 
 /// Tries the networks that `candidate` gives another build. A repair gives none.
 fn take_trial(
     options: &Options,
+    request: &Request,
     snapshot: &Snapshot,
     candidate: &Builds,
     active: &Builds,
@@ -85,7 +86,24 @@ fn take_trial(
     }
     let Configurations { dir, runtime, .. } = &snapshot.configurations;
     let subjects = Subjects::of_node(&snapshot.dir, dir.as_deref(), runtime.as_ref());
+    if request.is_on_call() && !subjects.all.is_empty() {
+        options.store.note_trial_start();
+    }
     let trial = trial::run(&subjects.all, candidate, active, Scope::Changed);
+    refuse(
+        options,
+        target,
+        "refused, since the trial did not end",
+        Vec::from_iter(trial.aborted.clone()),
+    )?;
+    // Only a trial that runs can lift the refusal of a k3s release.
+    let is_retry = snapshot.k3s.as_ref().is_some_and(|k3s| {
+        let release = k3s.release.as_ref().map(|release| release.target.clone());
+        matches!(k3s.upgrade, Some(Ok(_))) && options.store.failed_trial() == release
+    });
+    if is_retry && trial.unavailable.is_some() && !options.force {
+        bail!(FailedTrial { message: options.store.sync_failure().unwrap_or_default(), trial });
+    }
     if let Err(refusal) =
         refuse(options, target, "refused, since a trial pod fails", trial.regressions())
     {

@@ -39,7 +39,7 @@ pub struct Options {
     pub dry_run: bool,
     pub force: bool,
     pub no_trial: bool,
-    /// A k3s release that has failed its trial is tried again. A timer should not ask for that.
+    /// A k3s release that has failed its trial is tried again. Only `sync` by hand asks for that.
     pub retries_release: bool,
     /// The running `cni-shim`, which a change copies into the stable directory.
     pub own_path: PathBuf,

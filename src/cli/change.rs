@@ -126,7 +126,7 @@ fn options(context: &Context, flags: Checked) -> Result<Options> {
         dry_run: flags.changing.dry_run,
         force: flags.force,
         no_trial: flags.no_trial,
-        retries_release: true,
+        retries_release: false,
         own_path: context.own_path.clone(),
         patience: Patience::Forever(output::say),
     })
@@ -134,7 +134,8 @@ fn options(context: &Context, flags: Checked) -> Result<Options> {
 
 /// Makes the change or, with `--dry-run`, works it out.
 pub fn make(context: &Context, flags: Checked, request: &Request) -> Result<Change> {
-    change::run(&options(context, flags)?, request)
+    let retries_release = matches!(request, Request::Sync);
+    change::run(&Options { retries_release, ..options(context, flags)? }, request)
 }
 
 pub fn run(context: &Context, flags: Checked, request: &Request) -> Result<Exit> {

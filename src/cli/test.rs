@@ -44,9 +44,9 @@ pub fn run(context: &Context, Args { operands }: Args) -> Result<Exit> {
     let candidate = bundle.as_ref().map_or(Ok(active.clone()), |id| with_bundle(&active, id))?;
     let subjects = subjects(context, &store, &files)?;
 
-    let Trial { networks, unavailable } =
+    let Trial { networks, unavailable, aborted } =
         trial::run(&subjects.all, &candidate, &active, Scope::All);
-    if let Some(reason) = unavailable {
+    if let Some(reason) = unavailable.or(aborted) {
         bail!("cannot make a trial: {reason}");
     }
     let passed = subjects.unreadable.is_empty()

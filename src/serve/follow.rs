@@ -2,7 +2,7 @@
 //!
 //! Of the calls that notice the upgrade, one wins a lock and starts `cni-shim sync`. The sync is a
 //! process of its own, so that nothing it does or suffers reaches the plugin. All of the calls wait
-//! for it briefly, and then serve whichever table is active.
+//! for it briefly, though not for its trial, and then serve whichever table is active.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
@@ -29,15 +29,20 @@ pub fn follow(store: &Store) {
     let Ok(gate) = disk::open_or_create(&store.sync_lock_path(), disk::PRIVATE_FILE) else {
         return;
     };
+    let is_on_trial = || store.sync_lock_path().metadata().is_ok_and(|gate| gate.len() > 0);
     if gate.try_lock().is_err() {
-        wait(WAIT, || gate.try_lock_shared().is_ok() || !has_moved(store));
+        wait(WAIT, || is_on_trial() || gate.try_lock_shared().is_ok() || !has_moved(store));
     } else if is_due() {
+        let _ = gate.set_len(0);
         // The lock goes with the descriptor, and so lasts as long as the sync does.
         let mut sync = Command::new(store.command_path());
         sync.args(["sync", "--on-call", "--dir"]).arg(store.dir()).env_clear().current_dir("/");
         match sync.stdin(gate).stdout(Stdio::null()).stderr(Stdio::null()).spawn() {
             Ok(mut child) => {
-                wait(WAIT_FOR_OWN, || !matches!(child.try_wait(), Ok(None)));
+                let start = Instant::now();
+                wait(WAIT_FOR_OWN, || {
+                    !matches!(child.try_wait(), Ok(None)) || start.elapsed() > WAIT && is_on_trial()
+                });
                 // A sync that fails says why itself, unless it is killed, as for want of memory.
                 if let Some(signal) = child.try_wait().ok().flatten().and_then(|it| it.signal()) {
                     store.note_sync_failure(&format!("the sync was killed by signal {signal}"));

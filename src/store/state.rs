@@ -197,6 +197,13 @@ impl Store {
         }
     }
 
+    /// Tells calls not to wait for this sync, by giving its lock file a length.
+    pub fn note_trial_start(&self) {
+        if let Ok(gate) = disk::open_or_create(&self.sync_lock_path(), disk::PRIVATE_FILE) {
+            let _ = gate.set_len(1);
+        }
+    }
+
     /// `release` is what k3s's `current` link says. It follows [`Self::note_sync_failure`]. If it
     /// cannot be written, a call tries the release again.
     pub fn note_failed_trial(&self, release: &str) {

@@ -18,10 +18,10 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
 use cni_shim_kernel::process::STANDARD_PATH;
 
 pub use self::report::{Step, Trial, Tried, Verdict};
+use self::sandbox::Stopped;
 use self::script::Script;
 use self::stand_in::Uplink;
 pub use self::stand_in::{IPAM_FLAG, serve_ipam};
@@ -52,13 +52,14 @@ pub fn run(subjects: &[Subject], candidate: &Builds, active: &Builds, scope: Sco
         tried
             .steps
             .extend(missing.filter(|it| scope == Scope::All || it.result == Verdict::Regressed));
-        match compare(&new, &old, &candidate.stable_dir) {
-            Ok(steps) => tried.steps.extend(steps),
-            Err(error) => return Trial { unavailable: Some(format!("{error:#}")), ..trial },
+        if scope == Scope::All || !tried.changed.is_disjoint(&tried.plugins) {
+            match compare(&new, &old, &candidate.stable_dir) {
+                Ok(steps) => tried.steps.extend(steps),
+                Err(Stopped::Unavailable(why)) => return Trial { unavailable: Some(why), ..trial },
+                Err(Stopped::Aborted(why)) => return Trial { aborted: Some(why), ..trial },
+            }
         }
-        if scope == Scope::All || !tried.steps.is_empty() {
-            trial.networks.push(tried);
-        }
+        trial.networks.push(tried);
         if scope == Scope::Changed && !trial.regressions().is_empty() {
             break;
         }
@@ -67,20 +68,19 @@ pub fn run(subjects: &[Subject], candidate: &Builds, active: &Builds, scope: Sco
 }
 
 fn describe(subject: &Subject, new: &Script, old: &Script) -> Tried {
-    let programs =
-        || new.programs.iter().enumerate().flat_map(|(at, all)| all.iter().map(move |it| (at, it)));
-    let active = |at: usize, name: &str| old.programs.get(at)?.get(name);
-    let changed = programs().filter(|(at, (name, path))| active(*at, name) != Some(path));
+    let plugins = new.programs.iter().flat_map(|programs| programs.keys().cloned());
+    let changed = new.needed.difference(&old.needed).map(|(name, _)| name.clone());
+    let mut not_tried = new.not_tried.clone();
+    if !new.can_run() && !new.missing.is_empty() {
+        not_tried.push(format!("this network, as it lacks {}", text::list(&new.missing)));
+    }
     Tried {
         network: subject.network.name.clone(),
         file: subject.file.clone(),
-        plugins: programs().map(|(_, (name, _))| name.clone()).collect(),
-        changed: changed
-            .map(|(_, (name, _))| name.clone())
-            .chain(&new.missing - &old.missing)
-            .collect(),
+        plugins: plugins.filter(|_| new.can_run()).collect(),
+        changed: changed.chain(&new.missing - &old.missing).collect(),
         steps: Vec::new(),
-        not_tried: new.not_tried.clone(),
+        not_tried,
     }
 }
 
@@ -95,21 +95,26 @@ fn find_plugins(new: &Script, old: &Script) -> Option<Step> {
     Some(step)
 }
 
-fn compare(new: &Script, old: &Script, stable_dir: &Path) -> Result<Vec<Step>> {
-    let mut steps = perform(new, stable_dir)?;
-    let mut failed = steps.iter_mut().filter(|step| step.result == Verdict::Failed).peekable();
-    if failed.peek().is_some() && new.programs != old.programs {
-        let control = perform(old, stable_dir)?;
-        for step in failed {
-            if control.iter().any(|it| it.step == step.step && it.result == Verdict::Passed) {
-                step.result = Verdict::Regressed;
-            }
-        }
+fn compare(new: &Script, old: &Script, stable_dir: &Path) -> Result<Vec<Step>, Stopped> {
+    let steps = perform(new, stable_dir)?;
+    if steps.iter().all(|step| step.result == Verdict::Passed) || new.programs == old.programs {
+        return Ok(steps);
+    }
+    // The candidate has failed, so from here on a trial that cannot run does not let it through.
+    let again = |script| perform(script, stable_dir).map_err(|it| Stopped::Aborted(it.reason()));
+    let control = again(old)?;
+    if !steps.iter().any(|step| step.is_worse_than(&control)) {
+        return Ok(steps);
+    }
+    // A moment of heavy load must not refuse a release, so a regression has to show twice.
+    let mut steps = again(new)?;
+    for step in steps.iter_mut().filter(|step| step.is_worse_than(&control)) {
+        step.result = Verdict::Regressed;
     }
     Ok(steps)
 }
 
-fn perform(script: &Script, stable_dir: &Path) -> Result<Vec<Step>> {
+fn perform(script: &Script, stable_dir: &Path) -> Result<Vec<Step>, Stopped> {
     if !script.can_run() {
         return Ok(Vec::new());
     }

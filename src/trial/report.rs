@@ -16,6 +16,8 @@ pub struct Trial {
     pub networks: Vec<Tried>,
     /// Why no trial can run here, if so.
     pub unavailable: Option<String>,
+    /// Why the trial did not run to its end, if so. Then nothing is proven.
+    pub aborted: Option<String>,
 }
 
 /// The trial of one network.
@@ -38,6 +40,8 @@ pub struct Step {
     pub step: String,
     pub milliseconds: f64,
     pub result: Verdict,
+    /// How many calls of plugins succeeded in it.
+    pub calls: usize,
     /// For a failure: the plugin that failed, or whose work the step tests.
     pub plugin: Option<String>,
     pub error: Option<String>,
@@ -56,13 +60,20 @@ pub enum Verdict {
 impl Step {
     pub(super) fn new(step: String, time: Duration) -> Self {
         let milliseconds = (time.as_micros() / 100) as f64 / 10.0;
-        Self { step, milliseconds, result: Verdict::Passed, plugin: None, error: None }
+        Self { step, milliseconds, result: Verdict::Passed, calls: 0, plugin: None, error: None }
     }
 
     pub(super) fn fail(&mut self, plugin: &str, error: &str) {
         self.result = Verdict::Failed;
         self.plugin = Some(plugin.into());
         self.error = Some(text::excerpt(error, ERROR_MAX));
+    }
+
+    /// Whether it failed, and in `control` passed or got further along the chain.
+    pub(super) fn is_worse_than(&self, control: &[Self]) -> bool {
+        let is_better = |it: &Self| it.result == Verdict::Passed || it.calls > self.calls;
+        self.result != Verdict::Passed
+            && control.iter().any(|it| it.step == self.step && is_better(it))
     }
 
     /// "bridge: the plugin's own words", or nothing for a step that passed.
@@ -76,6 +87,7 @@ impl Tried {
     pub fn summary(&self) -> String {
         let all = text::count(self.steps.len(), "step");
         match self.steps.iter().filter(|step| step.result != Verdict::Passed).count() {
+            0 if self.steps.is_empty() => "no steps taken".into(),
             0 => format!("passed {all}"),
             failed => format!("failed {failed} of {all}"),
         }
@@ -94,7 +106,11 @@ impl Trial {
         let failures = failures
             .map(|it| format!("a trial pod fails, and does no better on the active builds: {it}"));
         let unavailable = self.unavailable.iter().map(|why| format!("no trial was made: {why}"));
-        failures.chain(unavailable).collect()
+        let untried = self.networks.iter().filter_map(|tried| {
+            let names = Some(&tried.changed - &tried.plugins).filter(|names| !names.is_empty())?;
+            Some(format!("no trial was made of {} in network {}", text::list(names), tried.network))
+        });
+        failures.chain(untried).chain(unavailable).collect()
     }
 
     fn first_faults(&self, verdict: Verdict) -> impl Iterator<Item = String> {

@@ -16,8 +16,8 @@ use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, fork, setsid};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 /// Each call of a plugin has a much shorter limit. This one is for a mount that never answers.
 const TIME_LIMIT: Duration = Duration::from_secs(300);
@@ -28,8 +28,42 @@ const NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWNET
     .union(CloneFlags::CLONE_NEWIPC)
     .union(CloneFlags::CLONE_NEWUTS);
 
+/// Why a function did not run to its end.
+#[derive(Serialize, Deserialize)]
+pub enum Stopped {
+    /// This process lacks a privilege, or the kernel a feature.
+    Unavailable(String),
+    /// It was killed, or the machine was short of something. Another try may succeed.
+    Aborted(String),
+}
+
+impl Stopped {
+    fn of_setup(error: anyhow::Error) -> Self {
+        let of_io = || error.downcast_ref::<io::Error>()?.raw_os_error().map(Errno::from_raw);
+        match error.downcast_ref::<Errno>().copied().or_else(of_io) {
+            Some(Errno::ENOMEM | Errno::EAGAIN | Errno::EMFILE | Errno::ENFILE) => {
+                Self::Aborted(format!("{error:#}"))
+            }
+            _ => Self::Unavailable(format!("{error:#}")),
+        }
+    }
+
+    pub fn reason(self) -> String {
+        let (Self::Unavailable(reason) | Self::Aborted(reason)) = self;
+        reason
+    }
+}
+
 /// Returns what `work` returns, once every process in the namespaces is gone.
-pub fn run<T: Serialize + DeserializeOwned>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn run<T: Serialize + DeserializeOwned>(
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T, Stopped> {
+    let answer = answer_of_child(work).map_err(|error| Stopped::Aborted(format!("{error:#}")))?;
+    serde_json::from_slice(&answer)
+        .map_err(|_| Stopped::Aborted("its process was killed".into()))?
+}
+
+fn answer_of_child<T: Serialize>(work: impl FnOnce() -> Result<T>) -> Result<Vec<u8>> {
     let (reader, writer) = io::pipe().context("cannot make a pipe")?;
     // SAFETY: no other thread runs during a trial, so the child may do all that this process can.
     let ForkResult::Parent { child } = unsafe { fork() }.context("cannot start a process")? else {
@@ -37,7 +71,7 @@ pub fn run<T: Serialize + DeserializeOwned>(work: impl FnOnce() -> Result<T>) ->
         // A panic must not unwind into the caller, whose destructors would then run twice.
         let _ = catch_unwind(AssertUnwindSafe(|| {
             if let Some(answer) = enter_namespaces(&writer, work).transpose() {
-                let _ = serde_json::to_writer(&writer, &answer.map_err(|it| format!("{it:#}")));
+                let _ = serde_json::to_writer(&writer, &answer.map_err(Stopped::of_setup));
             }
         }));
         // SAFETY: it only ends this process, and leaves the parent's buffers and files alone.
@@ -46,9 +80,7 @@ pub fn run<T: Serialize + DeserializeOwned>(work: impl FnOnce() -> Result<T>) ->
     drop(writer);
     let answer = read_answer(reader).inspect_err(|_| _ = kill(child, Signal::SIGKILL));
     let _ = waitpid(child, None);
-    let answer: Result<T, String> =
-        serde_json::from_slice(&answer?).map_err(|_| anyhow!("its process was killed"))?;
-    answer.map_err(|reason| anyhow!(reason))
+    answer
 }
 
 /// Only a child enters a new PID namespace, so this forks again. It returns `work`'s value in the
@@ -60,7 +92,7 @@ fn enter_namespaces<T>(
     die_with_parent(answers)?;
     unshare(NAMESPACES).map_err(|errno| match errno {
         Errno::EPERM => anyhow!("it takes root with CAP_SYS_ADMIN and CAP_NET_ADMIN"),
-        _ => anyhow!("cannot make namespaces: {}", errno.desc()),
+        _ => anyhow!(errno).context("cannot make namespaces"),
     })?;
     // SAFETY: a forked process has one thread.
     if let ForkResult::Parent { child } = unsafe { fork() }.context("cannot start a process")? {

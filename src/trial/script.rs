@@ -31,6 +31,8 @@ pub struct Script {
     pub is_checked_by_runtime: bool,
     pub expected: Expected,
     pub root: Root,
+    /// Every plugin that a real pod would run, with its program.
+    pub needed: BTreeSet<(String, Option<PathBuf>)>,
     /// The plugins that the network needs and the node lacks.
     pub missing: BTreeSet<String>,
     /// One of those is a plugin that the trial would run.
@@ -60,6 +62,7 @@ impl Script {
             is_checked_by_runtime: subject.is_checked_by_runtime,
             expected: Expected::default(),
             root: Root::default(),
+            needed: BTreeSet::new(),
             missing: BTreeSet::new(),
             lacks_program: false,
             not_tried: Vec::new(),
@@ -104,6 +107,7 @@ impl Script {
         let worker = delegate.flatten().unwrap_or_else(|| config.clone());
         let ipam = worker.field("ipam").text("type").filter(|_| delegates != Delegates::None);
         let needed = [Some(named.plugin), worker.text("type"), ipam].into_iter().flatten();
+        self.needed.extend(needed.clone().map(|name| (name.into(), find(name))));
         self.missing.extend(needed.filter(|name| find(name).is_none()).map(String::from));
 
         let role = self.role_of(worker.text("type").unwrap_or_default(), &worker);

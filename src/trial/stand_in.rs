@@ -135,7 +135,8 @@ impl Uplink {
     pub fn connect(&self, lan: &Netns, families: &BTreeSet<Family>) -> Result<()> {
         let (node, ours, peer, theirs) = connect(&self.name, lan, "eth0", self.mtu)?;
         // On a node without IPv6 the plugins say what is wrong, so these may fail.
-        for family in families.iter().copied() {
+        // macvlan looks for a default route even where pods get no address.
+        for family in families.iter().copied().chain(families.is_empty().then_some(Family::V4)) {
             let gateway = lan_address(family);
             let _ = peer.add_address(&theirs, gateway, true);
             let _ = node.add_address(&ours, node_address(family), true);

@@ -1,5 +1,6 @@
 //! The steps of a trial. All of this runs on the throwaway node.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr};
@@ -49,6 +50,7 @@ pub fn take(script: &Script, uplink: &Uplink, env: &[(OsString, OsString)]) -> R
         lan,
         steps: Vec::new(),
         suspect: String::new(),
+        calls: Cell::new(0),
         has_hung: false,
         patience: Patience(PATIENCE),
     };
@@ -179,6 +181,8 @@ struct Run<'a> {
     steps: Vec<Step>,
     /// The plugin whose work the present step tests.
     suspect: String,
+    /// How many calls have succeeded in the present step.
+    calls: Cell<usize>,
     /// A plugin has hung. No more steps are taken, as each could cost as much time.
     has_hung: bool,
     patience: Patience,
@@ -199,7 +203,7 @@ impl Run<'_> {
         self.suspect = plugin.into();
         let start = Instant::now();
         let fault = work(self).err();
-        let mut step = Step::new(step, start.elapsed());
+        let mut step = Step { calls: self.calls.take(), ..Step::new(step, start.elapsed()) };
         if let Some(fault) = &fault {
             let (plugin, error) = match fault.downcast_ref::<Failure>() {
                 Some(Failure { plugin, cause: Cause::TimedOut, .. }) => {
@@ -224,7 +228,9 @@ impl Run<'_> {
     ) -> Result<Option<Value>> {
         let cni_path = vec![script::bin_dir(index)];
         let caller = Caller { cni_path, timeout: CALL_LIMIT, env: self.env.into() };
-        Ok(caller.one(command, &self.script.list, index, pod, previous)?)
+        let result = caller.one(command, &self.script.list, index, pod, previous)?;
+        self.calls.set(self.calls.get() + 1);
+        Ok(result)
     }
 
     /// Calls the plugins in order, and for DEL in reverse order.

@@ -6,6 +6,7 @@ use std::process::Command;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use cni_shim_lab::Component::{Plugins19, Shim};
 use cni_shim_lab::traffic::{Protocol::Tcp, Server, reach};
+use cni_shim_lab::{Daemon, sh, try_sh, wait_for};
 use cni_shim_lab::{Netns, Run, StableDir, Test, assert_nothing_left, files, network, under_load};
 use serde_json::{Value, json};
 
@@ -15,6 +16,8 @@ pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new(every_command_that_alters_a_build_takes_a_trial),
         Test::new(the_networks_of_multus_pods_take_the_trial),
+        Test::new(a_trial_that_is_killed_refuses),
+        Test::new(a_plugin_that_is_not_run_gets_a_warning),
         Test::new(force_and_no_trial_go_on),
         Test::new(a_step_that_both_tables_fail_is_a_warning),
         Test::new(other_changes_and_repairs_take_no_trial),
@@ -105,6 +108,26 @@ fn the_networks_of_multus_pods_take_the_trial() {
     dir.try_run(["remove", "macvlan"]).fails_with("refused");
 }
 
+fn a_trial_that_is_killed_refuses() {
+    let dir = managed_node();
+    write_plugin("/opt/slow/bridge", "exec sleep 777");
+    let mut command = dir.command(["install", "/opt/slow/bridge", "--as", "slow@1"]);
+    let mut install = Daemon::start(&mut command);
+    install.wait_until(|| try_sh("grep -qsaP '^sleep.777' /proc/[0-9]*/cmdline").success());
+    // The first process of the only PID namespace below this node's.
+    sh(r"kill -KILL $(grep -lsP '^NSpid:\t\d+\t1$' /proc/[0-9]*/status | cut -d/ -f3)");
+    wait_for("the change to end", || !install.is_running());
+    assert!(install.log().contains("refused, since the trial did not end"), "{}", install.log());
+}
+
+fn a_plugin_that_is_not_run_gets_a_warning() {
+    let dir = node(&json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "mine"}]}));
+    write_plugin(dir.path().join("mine"), "exit 1");
+    write_plugin("/opt/next/mine", "exit 2");
+    let output = dir.install("/opt/next/mine", "mine@2");
+    assert!(output.says("warning: no trial was made of mine in network pods"), "{output:?}");
+}
+
 fn force_and_no_trial_go_on() {
     let dir = managed_node();
     let forced = install(&dir, Fault::DelFails).args(["--force", "--json"]).run().ok().json();
@@ -134,6 +157,11 @@ fn a_step_that_both_tables_fail_is_a_warning() {
     write_plugin("/opt/limits/bandwidth", no_limits);
     dir.run(["install", "/opt/limits/bandwidth", "--as", "limits@1", "--force"]);
     install(&dir, Fault::DelFails).run().fails_with("step \"DEL pod 1\"");
+
+    // Nor does it hide a failure earlier in the chain.
+    write_plugin("/opt/limits/bandwidth", "exit 1");
+    dir.run(["install", "/opt/limits/bandwidth", "--as", "limits@2", "--force"]);
+    install(&dir, Fault::AddFails).run().fails_with("refused, since a trial pod fails");
 }
 
 fn other_changes_and_repairs_take_no_trial() {

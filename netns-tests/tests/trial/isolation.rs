@@ -57,7 +57,7 @@ fn node_with_a_pod() -> (StableDir, impl Fn()) {
     assert_serves();
     // The kernel adds link-local addresses a moment after a link comes up.
     wait_for("link-local addresses", || {
-        sh("ip -o -6 address show scope link").lines().count() == 3
+        sh("ip -o -6 address show scope link -tentative").lines().count() == 3
     });
     (dir, assert_serves)
 }

@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, SystemTime};
 
-use cni_shim_lab::Component::{Containerd2, Multicall, Plugins09, Plugins11, Plugins19};
+use cni_shim_lab::Component::{Containerd2, Multicall, Plugins09, Plugins11, Plugins19, Shim};
 use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
 use cni_shim_lab::{Containerd, K3s, PodSpec, StableDir, Test};
-use cni_shim_lab::{assert_nothing_left, files, network, sh, wait_for};
+use cni_shim_lab::{assert_nothing_left, files, network, sh, try_sh, wait_for};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -94,13 +94,17 @@ fn a_refusal_is_reported_and_holds_until_a_sync_or_an_upgrade() {
         assert!(text.contains("step \"ADD pod 1\": flannel: out of cheese"), "{text}");
     }
 
-    // Neither a later call nor `heal` tries again, however long ago the refusal was.
+    // No later call, `heal` or `install` tries again, however long ago the refusal was.
     let mark = File::options().write(true).open(dir.path().join(".cni-shim/sync-failure")).unwrap();
     mark.set_modified(SystemTime::now() - Duration::from_secs(86_400)).unwrap();
     let probes = k3s.times_served("bridge", "VERSION");
     call(&dir);
     dir.run(["heal"]);
+    dir.run(["install", "--no-trial"]);
     assert_eq!(k3s.times_served("bridge", "VERSION"), probes);
+
+    let unprivileged = format!("setpriv --bounding-set -sys_admin {:?} sync", Shim.path());
+    try_sh(unprivileged).fails_with("out of cheese");
 
     // A sync by hand does, and still repairs.
     fs::remove_file(dir.path().join("portmap")).unwrap();
