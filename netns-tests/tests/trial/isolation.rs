@@ -98,6 +98,7 @@ fn a_kill_at_any_step_leaves_nothing() {
 
 fn a_plugin_cannot_write_to_the_node_or_outlive_the_trial() {
     let mut config = network::bridge_chain("1.0.0");
+    config["plugins"].as_array_mut().unwrap().truncate(1);
     config["plugins"][0]["ipam"]["dataDir"] = "/var/lib/absent/ipam".into();
     let dir = node(&config);
     sh("mkdir '/opt/a mount' && mount -t tmpfs none '/opt/a mount'");
