@@ -14,6 +14,7 @@ mod walk;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::Value;
@@ -39,7 +40,7 @@ pub struct Need {
     /// The bundle that the meta-plugin form asks for.
     pub bundle: Option<String>,
     /// What it would get on stdin, as far as that can be known.
-    pub config: Value,
+    pub config: Arc<Value>,
     /// Pods use this file.
     pub wins: bool,
     /// A file outside the stable directory that serves it now.

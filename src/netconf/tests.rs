@@ -53,7 +53,7 @@ fn flannel_is_followed_to_what_its_delegates_get() {
         "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.42.1.0/24"}]],
                  "routes": [{"dst": "10.42.0.0/16"}]},
     });
-    assert_eq!(needs[2].config, expected);
+    assert_eq!(*needs[2].config, expected);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Follows a network through every plugin that a pod would run.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use cni_shim_cni::footprint;
@@ -150,7 +151,7 @@ impl Caller {
             plugin: plugin.into(),
             cni_versions: self.cni_versions.clone(),
             bundle: self.bundle.clone(),
-            config: config.clone(),
+            config: Arc::new(config.clone()),
             wins: self.wins,
             hidden: found.as_ref().is_some_and(|(index, _)| Some(*index) < stable),
             elsewhere: found.map(|(_, file)| file),
