@@ -75,7 +75,9 @@ pub fn check(node: &Node) -> Vec<Finding> {
             "the plugins of k3s's latest release are not in use: {}",
             reason.replace("\n  ", ": ")
         );
-        Finding::new(Id::SyncRefused, store.dir(), cause, "cure that, then run `cni-shim sync`")
+        let remedy = "fix that cause, or replace a faulty plugin with `cni-shim install SOURCE \
+                      --only NAME`; then run `cni-shim sync`";
+        Finding::new(Id::SyncRefused, store.dir(), cause, remedy)
     }));
     findings
 }

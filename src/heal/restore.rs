@@ -32,7 +32,7 @@ pub fn lost_rules(options: &Options, Diagnosis { pods, faults }: &Diagnosis) -> 
     let plugins = Plugins::new(options, pods);
     let (mut items, mut attempts) = (Vec::new(), Vec::new());
     for (pod, kind) in lost.into_iter().filter_map(|(_, id, kind)| Some((pods.get(id)?, kind))) {
-        let why = "the pod is live, and they are gone, as after a reload of the firewall";
+        let why = "the pod is live and has lost them, as after a reload of the firewall";
         let item =
             Item::due(Subject::LostRules, format!("restore the {kind} rules"), why).about(&pod.id);
         let duties = Vec::from_iter(pod.duties().into_iter().filter(|duty| duty.kind == kind));

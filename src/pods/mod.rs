@@ -95,7 +95,8 @@ impl Pods {
 
         let configured = needs.iter().filter_map(|need| need.config.text("name"));
         let cached = all.iter().flat_map(|pod| &pod.cached).map(|it| it.network.as_str());
-        let networks = configured.chain(cached).map(String::from).collect();
+        let names = BTreeSet::from_iter(configured.chain(cached));
+        let networks = names.into_iter().map(String::from).collect();
         let judge = Judge::new(&all, &namespaces, &networks, grace);
         let verdicts = Vec::from_iter((0..all.len()).map(|index| judge.verdict(index)));
         for (pod, verdict) in all.iter_mut().zip(verdicts) {
