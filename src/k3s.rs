@@ -45,7 +45,8 @@ impl K3s {
         if current.symlink_metadata().is_err() {
             let release = image_release(&mut hosted::site_of(&self.stable_dir.join(COMMAND))?)?;
             let target = String::from_utf8_lossy(release.as_bytes()).into_owned();
-            return Some(Release { target, bin: bin_behind(Path::new(K3S_IMAGE_MULTICALL))? });
+            let bin = Path::new(K3S_IMAGE_MULTICALL).parent()?.canonicalize().ok()?;
+            return Some(Release { target, bin });
         }
         let target = fs::read_link(&current).unwrap_or_default().to_string_lossy().into_owned();
         let bin = current.join("bin").canonicalize().ok()?;
