@@ -9,9 +9,10 @@ build:
 	cargo rustc --locked --release --package cni-shim -- -Ctarget-feature=+crt-static
 	cargo rustc --locked --release --package cni-shim-plugins -- -Ctarget-feature=+crt-static
 
+# LAB_BUILT keeps the suites from building each program again, with other features.
 test: lab
 	cargo build --locked --workspace
-	cargo test --locked --workspace --no-fail-fast
+	LAB_BUILT="cni-shim cni-shim-plugins cni-shim-lab" cargo test --locked --workspace --no-fail-fast
 
 # The last commit, as `cargo install` builds it, must have the same entry and pass the same tests.
 install-test: installed lab
