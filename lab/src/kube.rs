@@ -75,7 +75,9 @@ impl Kube {
         let account = root.join("var/run/secrets/kubernetes.io/serviceaccount");
         files::write(account.join("token"), TOKEN);
         files::write(account.join("ca.crt"), fs::read(format!("{DIR}/apiserver.crt")).unwrap());
-        command.env("KUBERNETES_SERVICE_HOST", "127.0.0.1").env("KUBERNETES_SERVICE_PORT", "6443");
+        command
+            .env("KUBERNETES_SERVICE_HOST", traffic::NODE.to_string())
+            .env("KUBERNETES_SERVICE_PORT", "6443");
     }
 
     /// Creates an object, and returns it as stored. A pod needs its `nodeName` set.
