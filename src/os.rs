@@ -2,13 +2,13 @@
 
 use std::ffi::{CString, c_int};
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
 /// Swaps two files in one step.
@@ -73,12 +73,11 @@ pub fn is_being_written(path: &Path) -> bool {
     leased != 0 && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock
 }
 
-/// A file in memory with all that `content` gives, positioned at its start.
-pub fn memory_file(mut content: impl Read) -> io::Result<File> {
-    let mut file = File::from(memfd_create(c"cni-request", MFdFlags::MFD_CLOEXEC)?);
-    io::copy(&mut content, &mut file)?;
-    file.rewind()?;
-    Ok(file)
+/// The time since the machine started, which no setting of the clock changes.
+pub fn uptime() -> Duration {
+    let text = std::fs::read_to_string("/proc/uptime").unwrap_or_default();
+    let seconds = text.split(' ').next().and_then(|seconds| seconds.parse().ok());
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX)
 }
 
 /// Gives `which` its default action. Returns whether it was ignored.

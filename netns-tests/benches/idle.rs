@@ -13,7 +13,7 @@ const PODS: u16 = 110;
 const WITH_HOST_PORTS: u16 = 10;
 /// The period of the chart's readiness probe. Prometheus scrapes as often.
 const PERIOD: Duration = Duration::from_secs(30);
-const PERIODS: u32 = 4;
+const PERIODS: u32 = 6;
 
 fn main() {
     node::enter(&[Shim, Plugins19, Containerd2]);
@@ -36,10 +36,11 @@ fn main() {
     let probes = Daemon::start(std::process::Command::new("sh").args(["-c", &probe]));
     let pids = [worker.id(), keeper.id(), probes.id()];
 
-    let mut memory = Vec::new();
+    let (mut at_start, mut memory) = (Vec::new(), Vec::new());
     for period in 1..=PERIODS {
         while start.elapsed() < PERIOD * period {
-            memory.push(pids.into_iter().map(tree_kib).sum::<u64>());
+            let samples = if period == 1 { &mut at_start } else { &mut memory };
+            samples.push(pids.into_iter().map(tree_kib).sum::<u64>());
             thread::sleep(Duration::from_millis(10));
         }
         let page = sh("curl --silent --fail --noproxy '*' http://127.0.0.1:9743/metrics");
@@ -51,9 +52,14 @@ fn main() {
     stable.command(["doctor"]).run().ok();
 
     memory.sort();
-    let [median, peak] = [memory.len() / 2, memory.len() - 1].map(|at| memory[at] as f64 / 1024.0);
-    heading("The DaemonSet's pod", "Pods | Share of a core | Memory at rest | Peak memory");
-    println!("| {PODS} | {percent:.2}% | {median:.1} MiB | {peak:.1} MiB |");
+    at_start.sort();
+    let [median, peak, first_peak] = [memory.get(memory.len() / 2), memory.last(), at_start.last()]
+        .map(|kib| *kib.unwrap() as f64 / 1024.0);
+    heading(
+        "The DaemonSet's pod",
+        "Pods | Share of a core | Memory at rest | Peak memory | Peak while it starts",
+    );
+    println!("| {PODS} | {percent:.2}% | {median:.1} MiB | {peak:.1} MiB | {first_peak:.1} MiB |");
 }
 
 /// The proportional set size of a process and its descendants.

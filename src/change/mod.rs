@@ -30,7 +30,7 @@ use self::snapshot::Snapshot;
 use self::workspace::Workspace;
 pub use self::workspace::{exposure, mount_flags};
 use crate::store::lock::Patience;
-use crate::store::{Store, disk};
+use crate::store::{Depth, Store, disk};
 
 pub struct Options {
     pub store: Store,
@@ -41,6 +41,8 @@ pub struct Options {
     pub no_trial: bool,
     /// A k3s release that has failed its trial is tried again. Only `sync` by hand asks for that.
     pub retries_release: bool,
+    /// How a build is examined where its size is not enough.
+    pub depth: Depth,
     /// The running `cni-shim`, which a change copies into the stable directory.
     pub own_path: PathBuf,
     pub patience: Patience,

@@ -11,6 +11,7 @@ use super::{Context, Exit, Report, output};
 use crate::change::report::{Difference, Outcome};
 use crate::change::{self, Change, KEEP, Options, Pruning, Removal, Request};
 use crate::names::{BundleId, Generation, PluginName};
+use crate::store::Depth;
 use crate::store::lock::{Busy, Patience};
 use crate::{serve, text};
 
@@ -127,6 +128,7 @@ fn options(context: &Context, flags: Checked) -> Result<Options> {
         force: flags.force,
         no_trial: flags.no_trial,
         retries_release: false,
+        depth: Depth::Content,
         own_path: context.own_path.clone(),
         patience: Patience::Forever(output::say),
     })

@@ -138,7 +138,7 @@ pub fn builds(node: &Node) -> Vec<Finding> {
         file.is_in_use |= is_in_use;
     }
 
-    // Hashing is nearly all of doctor's time.
+    // Hashing is the largest part of doctor's time.
     let (files, store) = (Vec::from_iter(files.into_values()), &node.store);
     let threads = thread::available_parallelism().map_or(1, |count| count.get().min(4));
     let share = |index| {
@@ -160,7 +160,7 @@ pub fn builds(node: &Node) -> Vec<Finding> {
 
 fn damaged(store: &Store, file: &Stored) -> Option<Finding> {
     let (name, fault) = file.names.iter().enumerate().find_map(|(index, name)| {
-        let depth = if index == 0 && file.is_active { Depth::Content } else { Depth::Size };
+        let depth = if index == 0 && file.is_active { Depth::RecentContent } else { Depth::Size };
         Some((name, store.check_build(name, file.build, depth).err()?))
     })?;
     let names = some_of(&Vec::from_iter(&file.names));

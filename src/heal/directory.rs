@@ -7,8 +7,8 @@ use anyhow::anyhow;
 
 use super::{Item, Options, Subject};
 use crate::change::{self, Request};
-use crate::store::disk;
 use crate::store::lock::{Busy, Patience};
+use crate::store::{Depth, disk};
 use crate::text;
 
 /// How long a change, or k3s's own upgrade, may keep the pods' repairs waiting.
@@ -26,6 +26,7 @@ pub fn sync(options: &Options, own_path: &Path) -> Vec<Item> {
         force: false,
         no_trial: false,
         retries_release: false,
+        depth: Depth::RecentContent,
         own_path: own_path.into(),
         patience: Patience::Until(Instant::now() + PATIENCE),
     };

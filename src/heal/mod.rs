@@ -20,12 +20,11 @@ use nix::unistd::geteuid;
 
 pub use self::report::{Item, Outcome, Report, Subject};
 use crate::netconf::Need;
+use crate::node::RUN_DIR;
 use crate::pods::{self, Diagnosis, Fault, Pod, Pods, State};
 use crate::store::{Store, disk};
 use crate::text;
 
-/// Holds the lock that makes runs take turns. It does not outlive the boot.
-const RUN_DIR: &str = "/run/cni-shim";
 /// Where the files go that are no JSON. No plugin or runtime looks there.
 const SET_ASIDE_DIR: &str = "/var/lib/cni/set-aside";
 

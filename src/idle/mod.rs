@@ -12,7 +12,7 @@ mod runner;
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -22,6 +22,8 @@ use self::metrics::Metrics;
 pub use self::refusals::Refusals;
 use self::runner::Runner;
 use crate::doctor::prometheus::Page;
+use crate::node::RUN_DIR;
+use crate::store::disk;
 
 pub struct Settings {
     /// The running `cni-shim`.
@@ -37,6 +39,8 @@ pub struct Settings {
 /// Returns after SIGTERM or SIGINT. `say` writes a line to the pod's log.
 pub fn run(settings: Settings, say: fn(&str)) -> Result<()> {
     let mut runner = Runner::new(settings.program, settings.options)?;
+    // With it, the readiness probe need not start containerd each time. All works without it too.
+    let _ = disk::ensure_dir(&run_dir(&settings.root), disk::PRIVATE_DIR);
     let start = |address| {
         let started = Metrics::start(address, &settings.root, say);
         started.inspect(|metrics| say(&format!("serving metrics at {}", metrics.url)))
@@ -81,4 +85,9 @@ pub fn run(settings: Settings, say: fn(&str)) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// [`RUN_DIR`] on the node whose root is `root`.
+fn run_dir(root: &Path) -> PathBuf {
+    root.join(RUN_DIR.trim_start_matches('/'))
 }

@@ -4,18 +4,17 @@
 //! So the count is under `/run`: a file with one byte for each refusal. `idle --metrics` makes the
 //! file, and where it has not run since the node started, nothing is counted.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-const DIR: &str = "run/cni-shim";
+use super::run_dir;
 
 /// The count of the node whose root is `root`.
 pub struct Refusals(File);
 
 impl Refusals {
     pub fn create(root: &Path) -> io::Result<Self> {
-        fs::create_dir_all(root.join(DIR))?;
         File::options().append(true).create(true).open(Self::path(root)).map(Self)
     }
 
@@ -24,7 +23,7 @@ impl Refusals {
     }
 
     pub fn path(root: &Path) -> PathBuf {
-        root.join(DIR).join("refusals")
+        run_dir(root).join("refusals")
     }
 
     pub fn add_one(&mut self) -> io::Result<()> {

@@ -11,6 +11,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use cni_shim_kernel::process::memory_file;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{SigSet, Signal, kill};
@@ -18,8 +19,6 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::time::TimeValLike;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
-
-use crate::os;
 
 /// A command that takes longer is killed, so that the next one can run.
 const TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -57,7 +56,7 @@ impl Runner {
     /// Runs `cni-shim ARGS`. Its standard error is this process's.
     pub fn run(&mut self, args: &[&str]) -> Result<Finished> {
         let name = format!("`cni-shim {}`", args.join(" "));
-        let (mut stdout, cpu_before) = (os::memory_file(io::empty())?, children_cpu()?);
+        let (mut stdout, cpu_before) = (memory_file(io::empty())?, children_cpu()?);
         let mut command = Command::new(&self.program);
         command.args(args).args(&self.options).stdin(Stdio::null()).stdout(stdout.try_clone()?);
         // SAFETY: setting the signal mask is async-signal-safe, and allocates nothing.

@@ -8,9 +8,12 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use cni_shim_kernel::process::{Output, Program};
+use serde::{Deserialize, Serialize};
 use toml::Table;
 
+use super::memo::Memo;
 use super::process::Process;
+use super::stamp::Stamp;
 use crate::text;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -18,13 +21,13 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// A major and a minor version.
 pub type Release = (u32, u32);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answer {
     pub release: Release,
     pub config: Config,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Config {
     /// The whole configuration, with its imports and the program's defaults.
     Merged(Table),
@@ -50,22 +53,34 @@ pub fn program_of(daemon: &Process) -> Option<PathBuf> {
     }
 }
 
-/// `files` are `config` and its imports. One command looks for the runtime several times, so the
-/// answer is kept for as long as they and the program stay the same.
+/// `files` are `config` and its imports.
+///
+/// Starting containerd takes about 30 MiB, and one command looks for the runtime several times. So
+/// the answer is kept for as long as the files and the program stay the same.
 pub fn ask(program: &Path, config: &Path, files: &[(PathBuf, Table)]) -> Option<Answer> {
     static LAST: Mutex<Option<(String, Answer)>> = Mutex::new(None);
-    let question = format!("{program:?} {config:?} {files:?}");
+    let question = format!("{:?} {config:?} {files:?}", Stamp::of(program)?);
     let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some((_, answer)) = last.as_ref().filter(|(asked, _)| *asked == question) {
         return Some(answer.clone());
     }
+    let memo = Memo { name: "containerd".into(), question };
+    if let Some(answer) = memo.recall() {
+        return Some(answer);
+    }
+
     let release = release_in(&String::from_utf8_lossy(&run(program, &["--version"])?.stdout))?;
     // 2.0 migrates an older file when it starts, but not when it prints its configuration.
-    let dump = (release != (2, 0)).then(|| dump(program, config)).flatten();
-    let answer = Answer { release, config: dump.unwrap_or(Config::Untold) };
-    if !matches!(answer.config, Config::Untold) {
-        *last = Some((question, answer.clone()));
-    }
+    let told = if release == (2, 0) { Some(Config::Untold) } else { dump(program, config) };
+    let config = match told {
+        // The cause of a failure may pass, so a failure is not kept.
+        None => return Some(Answer { release, config: Config::Untold }),
+        Some(config @ Config::Refused(_)) => return Some(Answer { release, config }),
+        Some(config) => config,
+    };
+    let answer = Answer { release, config };
+    memo.keep(&answer);
+    *last = Some((memo.question, answer.clone()));
     Some(answer)
 }
 

@@ -6,6 +6,7 @@ mod crio;
 pub mod input;
 pub mod kubelet;
 pub mod libcni;
+pub mod memo;
 mod process;
 mod rancher;
 mod runtime;
@@ -26,6 +27,9 @@ pub use runtime::{Kind, Runtime};
 use crate::text;
 
 const DEFAULT_BIN_DIR: &str = "/opt/cni/bin";
+
+/// Holds what commands share until the next boot. Only `heal` and `idle` make it.
+pub const RUN_DIR: &str = "/run/cni-shim";
 
 /// Where k3s and RKE2 write containerd's configuration, in their data dir.
 const GENERATED_CONFIG: &str = "agent/etc/containerd/config.toml";

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use cni_shim_entry::call;
 
+use crate::os;
+
 /// `/proc` counts time in hundredths of a second on every architecture that Kubernetes runs on.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -40,12 +42,6 @@ pub fn running() -> Vec<Call> {
         .collect()
 }
 
-pub fn uptime() -> Duration {
-    let text = fs::read_to_string("/proc/uptime").unwrap_or_default();
-    let seconds = text.split(' ').next().and_then(|seconds| seconds.parse().ok());
-    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX)
-}
-
 fn read(pid: u32, dir: &Path) -> Option<Call> {
     let environment = fs::read(dir.join("environ")).ok()?;
     let call = call::Call::from_env(environment.split(|byte| *byte == 0));
@@ -64,6 +60,6 @@ fn read(pid: u32, dir: &Path) -> Option<Call> {
         command: text(call.command),
         container: text(call.container),
         netns: text(call.netns),
-        age: uptime().saturating_sub(TICK.mul_f64(ticks as f64)),
+        age: os::uptime().saturating_sub(TICK.mul_f64(ticks as f64)),
     })
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::calls::{self, Call};
+use super::calls::Call;
 use super::files::{Lease, Saved};
 use super::rules::Rule;
 use crate::names::{Generation, Time};
@@ -189,5 +189,5 @@ impl Pod {
 
 pub fn is_recent(time: Time, grace: Duration) -> bool {
     let age = Duration::from_secs(Time::now().0.abs_diff(time.0));
-    age < grace && age <= calls::uptime()
+    age < grace && age <= crate::os::uptime()
 }

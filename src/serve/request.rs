@@ -5,9 +5,9 @@ use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
 
 use cni_shim_entry::call::{Call, Verb};
+use cni_shim_kernel::process::memory_file;
 
 use crate::netconf::json::{self, Fields};
-use crate::os;
 
 /// The most of a request that is parsed. A longer one is handed on whole, unread.
 const PARSED_MAX: u64 = 16 << 20;
@@ -63,7 +63,7 @@ impl Request {
 
 /// Gives the build `content` to read.
 pub fn replace_stdin(content: impl Read) -> io::Result<()> {
-    Ok(nix::unistd::dup2_stdin(os::memory_file(content)?)?)
+    Ok(nix::unistd::dup2_stdin(memory_file(content)?)?)
 }
 
 fn read_head() -> io::Result<Vec<u8>> {

@@ -14,6 +14,8 @@ use sha2::{Digest as _, Sha256};
 use super::Store;
 use super::disk::{self, At};
 use crate::names::{Digest, PluginName};
+use crate::node::memo::Memo;
+use crate::node::stamp::Stamp;
 use crate::os;
 
 /// No plugin can have this name.
@@ -53,6 +55,9 @@ impl Build {
 pub enum Depth {
     /// As an entry does, and its mode.
     Size,
+    /// Its hash too, unless this very file had the right one within the hour. A write changes the
+    /// file's stamp, so only a failing disk can go unseen until the next hour.
+    RecentContent,
     Content,
 }
 
@@ -80,11 +85,19 @@ impl Store {
         ensure!(metadata.len() == build.size, "has {} bytes, not {}", metadata.len(), build.size);
         ensure!(metadata.mode() & 0o100 != 0, "is not executable");
         ensure!(metadata.mode() & 0o022 == 0, "can be written by other users");
-        if depth == Depth::Content {
-            let digest =
-                hash_file(&path).map_err(|error| anyhow::anyhow!("cannot be read: {error}"))?;
-            ensure!(digest == build.digest, "was altered");
+        if depth == Depth::Size {
+            return Ok(());
         }
+        let question = format!("{:?} in hour {}", Stamp::of(&path), os::uptime().as_secs() / 3600);
+        let memo = Memo { name: format!("build-{}", build.digest), question };
+        if depth == Depth::RecentContent && memo.recall() == Some(true) {
+            return Ok(());
+        }
+        let digest =
+            hash_file(&path).map_err(|error| anyhow::anyhow!("cannot be read: {error}"))?;
+        let is_intact = digest == build.digest;
+        memo.keep(&is_intact);
+        ensure!(is_intact, "was altered");
         Ok(())
     }
 

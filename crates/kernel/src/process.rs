@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, c_char};
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -84,9 +84,7 @@ impl Program<'_> {
         let env = CStrings::new(pairs)?;
 
         // Unlike a pipe, a file cannot block this process if the program never reads it.
-        let mut stdin = File::from(memfd_create(c"stdin", MFdFlags::MFD_CLOEXEC)?);
-        stdin.write_all(self.stdin)?;
-        stdin.rewind()?;
+        let stdin = memory_file(self.stdin)?;
 
         let mut command = Command::new(&path);
         command.current_dir("/").process_group(0);
@@ -120,6 +118,14 @@ impl Program<'_> {
             }
         }
     }
+}
+
+/// A file in memory with all that `content` gives, positioned at its start.
+pub fn memory_file(mut content: impl Read) -> io::Result<File> {
+    let mut file = File::from(memfd_create(c"cni-request", MFdFlags::MFD_CLOEXEC)?);
+    io::copy(&mut content, &mut file)?;
+    file.rewind()?;
+    Ok(file)
 }
 
 /// Strings as `execve` takes them, prepared before the fork.

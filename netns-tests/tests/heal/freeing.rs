@@ -2,8 +2,9 @@
 
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
+use std::process::Command;
 
-use cni_shim_lab::Component::{Plugins09, Program};
+use cni_shim_lab::Component::{Plugins09, Program, Shim};
 use cni_shim_lab::traffic::{NODE, Protocol::Tcp, Server, probe};
 use cni_shim_lab::{Netns, Run, Test, assert_nothing_left, cache, files, leases, network, sh};
 use serde_json::json;
@@ -21,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_killed_run_is_finished_by_the_next).needs([Program("strace")]),
         Test::new(each_repair_is_logged),
         Test::new(the_stable_directory_is_repaired_first),
+        Test::new(a_build_is_hashed_again_once_it_is_written).needs([Program("strace")]),
         Test::case(uninstall_removes_the_native_table, "unless-needed"),
         Test::case(uninstall_removes_the_native_table, "with-no-pod"),
     ];
@@ -210,6 +212,25 @@ fn the_stable_directory_is_repaired_first() {
     assert_eq!(outcomes(&report, "stable-directory"), ["done"], "{report:#}");
     assert_eq!(outcomes(&report, "dead-pod"), ["done"], "{report:#}");
     site.assert_idle();
+}
+
+fn a_build_is_hashed_again_once_it_is_written() {
+    let site = Site::new(Maker::Native);
+    let build = site.dir.run(["which", "firewall"]).stdout.trim().to_owned();
+    let reads_build = |command: &str| {
+        let mut strace = Command::new("strace");
+        strace.args(["-f", "--trace=read", "--trace-path", &build]).arg(Shim.path());
+        strace.args(["--dir", BIN_DIR, command]).run().stderr.contains("read(")
+    };
+    assert!(reads_build("heal"));
+    // What was hashed is forgotten at each full hour of uptime, which can fall between two runs.
+    assert!(!reads_build("heal") || !reads_build("heal"));
+    assert!(!reads_build("doctor") || !reads_build("doctor"));
+    assert!(reads_build("sync"));
+
+    sh(format!("printf altered | dd of={build} bs=1 seek=9000 conv=notrunc"));
+    assert!(site.dir.try_run(["doctor"]).says("was altered"));
+    site.dir.try_run(["heal"]).fails_with("was altered");
 }
 
 fn uninstall_removes_the_native_table(case: &str) {

@@ -1,11 +1,12 @@
 //! Nodes on which the obvious guess about the runtime is wrong.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
 use cni_shim_lab::Component::{
-    self, Containerd2, Containerd16, Plugins09, Plugins11, Plugins19, Shim,
+    self, Containerd2, Containerd16, Plugins09, Plugins11, Plugins19, Program, Shim,
 };
 use cni_shim_lab::containerd::Layout;
 use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
@@ -24,6 +25,8 @@ pub fn tests() -> Vec<Test> {
         Test::new(k3s_runs_from_the_default_data_dir_with_its_agent_elsewhere).needs([Containerd2]),
         Test::new(an_upgrade_of_k3ss_image_is_followed).needs([Containerd2]),
         Test::new(a_tab_in_k3ss_config_is_named),
+        Test::new(on_a_healed_node_containerd_is_asked_once)
+            .needs([Containerd2, Program("strace")]),
         Test::case(with_no_runtime_every_configuration_counts, "/etc/cni/net.d"),
         Test::case(with_no_runtime_every_configuration_counts, "/opt/cni/config"),
     ];
@@ -207,6 +210,29 @@ fn what_containerd_refuses_is_unreadable(release: Component) {
     edit(&containerd.layout.config, "version =", "oom_score = 'low'\nversion =");
 
     assert_eq!(findings(&dir.json(["doctor"])), ["warning runtime-config-unreadable"]);
+}
+
+fn on_a_healed_node_containerd_is_asked_once() {
+    let dir = managed();
+    let containerd = start(Containerd2, dir.path());
+    let doctor_asks = || {
+        let mut strace = Command::new("strace");
+        strace.args(["-f", "--trace=execve"]).arg(Shim.path()).arg("doctor");
+        strace.run().stderr.contains("--version")
+    };
+    assert_eq!([doctor_asks(), doctor_asks()], [true, true]);
+    assert!(!Path::new("/run/cni-shim").exists(), "doctor changed the node");
+
+    dir.run(["heal"]);
+    dir.run(["doctor"]);
+    assert!(!doctor_asks());
+    let kept = Path::new("/run/cni-shim/containerd");
+    assert_eq!(kept.metadata().unwrap().permissions().mode() & 0o077, 0);
+    fs::write(kept, "{").unwrap();
+    assert_eq!([doctor_asks(), doctor_asks()], [true, false]);
+
+    edit(&containerd.layout.config, "/opt/cni/bin", "/opt/empty");
+    assert_eq!(findings(&dir.try_run(["doctor", "--json"]).json()), ["error runtime-other-dir"]);
 }
 
 /// 2.3 is the first release that takes version 2's table from such a file.

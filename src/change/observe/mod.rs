@@ -62,7 +62,7 @@ pub fn snapshot(
         k3s::find_programs(k3s, &names);
     }
     files::judge_all(store, request, workspace, &names, &mut snapshot)?;
-    stored::check_builds(store, request, &mut workspace.stage, &mut snapshot);
+    stored::check_builds(options, request, &mut workspace.stage, &mut snapshot);
     snapshot.staged = workspace.stage.digests();
     Ok(snapshot)
 }

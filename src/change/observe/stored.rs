@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use cni_shim_entry::layout::ATTACHMENTS;
 
-use crate::change::Request;
 use crate::change::snapshot::{Snapshot, Stored};
+use crate::change::{Options, Request};
 use crate::names::PluginName;
 use crate::source::{Source, Stage};
 use crate::store::{BUILD_FILE, Build, Depth, Store, Table};
@@ -52,8 +52,13 @@ pub fn read(store: &Store, request: &Request) -> Result<Stored> {
 }
 
 /// Checks the builds that the request may need, and stages a copy of each that is unusable.
-pub fn check_builds(store: &Store, request: &Request, stage: &mut Stage, snapshot: &mut Snapshot) {
-    let active = snapshot.store.table().ok();
+pub fn check_builds(
+    options: &Options,
+    request: &Request,
+    stage: &mut Stage,
+    snapshot: &mut Snapshot,
+) {
+    let (store, active) = (&options.store, snapshot.store.table().ok());
     let is_hashing_all = request.is_thorough() || matches!(request, Request::Uninstall);
     let (mut intact, mut unusable) = (BTreeSet::new(), BTreeMap::new());
     for (name, build) in builds_concerned(request, snapshot) {
@@ -62,7 +67,7 @@ pub fn check_builds(store: &Store, request: &Request, stage: &mut Stage, snapsho
             active.and_then(|table| table.get(name)).map(|row| &row.build) == Some(build);
         let is_hash_due = is_hashing_all || !is_serving || stage.file(&build.digest).is_some();
         let is_hashed = is_hash_due && !intact.contains(&build.digest);
-        let depth = if is_hashed { Depth::Content } else { Depth::Size };
+        let depth = if is_hashed { options.depth } else { Depth::Size };
         match store.check_build(name, build, depth) {
             Ok(()) => intact.extend(is_hashed.then_some(&build.digest)),
             Err(damage) => {
