@@ -6,14 +6,14 @@ use std::fmt;
 use anyhow::{Result, bail};
 
 use super::plan::{StoreFate, Target};
-use super::snapshot::{Configurations, Snapshot};
+use super::snapshot::Snapshot;
 use super::workspace::Workspace;
 use super::{Options, Request};
 use crate::names::PluginName;
 use crate::preflight::{self, View};
 use crate::store::Build;
 use crate::text;
-use crate::trial::{self, Builds, Scope, Subjects, Trial};
+use crate::trial::{self, Builds, Scope, Trial};
 
 /// The error of a change that its trial refused.
 #[derive(Debug)]
@@ -84,12 +84,12 @@ fn take_trial(
     if options.no_trial || candidate == active {
         return Ok(());
     }
-    let Configurations { dir, runtime, .. } = &snapshot.configurations;
-    let subjects = Subjects::of_node(&snapshot.dir, dir.as_deref(), runtime.as_ref());
-    if request.is_on_call() && !subjects.all.is_empty() {
+    let networks = &snapshot.configurations.networks;
+    if request.is_on_call() && !networks.is_empty() {
+        // This tells the calls that wait for this sync to go on without it.
         options.store.note_trial_start();
     }
-    let trial = trial::run(&subjects.all, candidate, active, Scope::Changed);
+    let trial = trial::run(networks, candidate, active, Scope::Changed);
     refuse(
         options,
         target,
@@ -97,12 +97,12 @@ fn take_trial(
         Vec::from_iter(trial.aborted.clone()),
     )?;
     // Only a trial that runs can lift the refusal of a k3s release.
-    let is_retry = snapshot.k3s.as_ref().is_some_and(|k3s| {
-        let release = k3s.release.as_ref().map(|release| release.target.clone());
-        matches!(k3s.upgrade, Some(Ok(_))) && options.store.failed_trial() == release
-    });
-    if is_retry && trial.unavailable.is_some() && !options.force {
-        bail!(FailedTrial { message: options.store.sync_failure().unwrap_or_default(), trial });
+    let upgrading = snapshot.k3s.as_ref().filter(|k3s| matches!(k3s.upgrade, Some(Ok(_))));
+    if let Some(message) = upgrading.and_then(|k3s| k3s.earlier_refusal.clone())
+        && trial.unavailable.is_some()
+        && !options.force
+    {
+        bail!(FailedTrial { message, trial });
     }
     if let Err(refusal) =
         refuse(options, target, "refused, since a trial pod fails", trial.regressions())

@@ -9,10 +9,10 @@ use anyhow::{Result, anyhow};
 use super::Request;
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::netconf::Need;
-use crate::node::Runtime;
 use crate::source::{BEING_WRITTEN, Selection, Skipped};
 use crate::store::attachments::Attachment;
 use crate::store::{Build, Builds, Bundle, Manifest, State, Table};
+use crate::trial::Subject;
 
 /// Something that was read, or the reason why it could not be.
 pub type Reading<T> = Result<T, String>;
@@ -141,6 +141,8 @@ pub struct K3s {
     pub linked: BTreeMap<PathBuf, Offer>,
     /// The release that the request is to follow, or why it cannot be followed.
     pub upgrade: Option<Reading<Offer>>,
+    /// Why `upgrade` was refused before, if it has already failed a trial.
+    pub earlier_refusal: Option<String>,
     /// The reason in `upgrade` is the release's trial.
     pub has_failed_trial: bool,
     /// An earlier attempt to follow has left the reason for its failure.
@@ -192,13 +194,13 @@ pub enum Extent {
 pub struct Configurations {
     /// `--conf-dir`.
     pub given_dir: Option<PathBuf>,
-    /// The runtime that uses the stable directory.
-    pub runtime: Option<Runtime>,
     /// The directory that was read.
     pub dir: Option<PathBuf>,
     /// The files there that could be read.
     pub files: Vec<PathBuf>,
     pub needs: Vec<Need>,
+    /// The networks that a trial would try.
+    pub networks: Vec<Subject>,
 }
 
 impl Snapshot {

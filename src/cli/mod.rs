@@ -33,8 +33,10 @@ use nix::sys::stat::{Mode, umask};
 use self::args::{Cli, Command};
 use self::output::{Exit, Report};
 use crate::idle::Refusals;
+use crate::netconf::{self, ConfFile, Need};
+use crate::node::{self, Runtime};
+use crate::os;
 use crate::store::Store;
-use crate::{node, os};
 
 /// What every command is given.
 struct Context {
@@ -119,12 +121,22 @@ impl Context {
         Store::open(&self.dir)
     }
 
+    /// The directory of network configurations, and its files as `runtime` reads them.
+    fn configurations(
+        &self,
+        store: &Store,
+        runtime: Option<&Runtime>,
+    ) -> (Option<PathBuf>, Vec<ConfFile>) {
+        let state = store.state().unwrap_or_default();
+        let dir = crate::change::conf_dir(self.conf_dir.as_ref(), &state, runtime);
+        let files = dir.as_ref().and_then(|dir| netconf::read_dir(dir, &self.dir, runtime).ok());
+        (dir, files.unwrap_or_default())
+    }
+
     /// What the node's network configurations run.
-    fn needs(&self, store: &Store) -> Vec<crate::netconf::Need> {
-        let (runtime, state) = (node::runtime_using(&self.dir), store.state().unwrap_or_default());
-        let conf_dir = crate::change::conf_dir(self.conf_dir.as_ref(), &state, runtime.as_ref());
-        let read = |it: PathBuf| crate::netconf::read_dir(&it, &self.dir, runtime.as_ref()).ok();
-        conf_dir.and_then(read).into_iter().flatten().flat_map(|file| file.needs).collect()
+    fn needs(&self, store: &Store) -> Vec<Need> {
+        let (_, files) = self.configurations(store, node::runtime_using(&self.dir).as_ref());
+        files.into_iter().flat_map(|file| file.needs).collect()
     }
 
     /// Prints a command's result, as text or as JSON.

@@ -10,7 +10,7 @@ use crate::names::{BundleId, PluginName};
 use crate::netconf::given;
 use crate::store::{Build, Store};
 use crate::trial::{self, Builds, Scope, Step, Subjects, Trial, Tried, Verdict};
-use crate::{change, node, text};
+use crate::{node, text};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -77,9 +77,9 @@ fn with_bundle(active: &Builds, id: &BundleId) -> Result<Builds> {
 
 fn subjects(context: &Context, store: &Store, files: &[&PathBuf]) -> Result<Subjects> {
     let runtime = node::runtime_using(store.dir());
-    let conf_dir =
-        change::conf_dir(context.conf_dir.as_ref(), &store.read_state()?.0, runtime.as_ref());
-    let mut subjects = Subjects::of_node(store.dir(), conf_dir.as_deref(), runtime.as_ref());
+    let (conf_dir, on_node) = context.configurations(store, runtime.as_ref());
+    let mut subjects =
+        Subjects::of_node(store.dir(), conf_dir.as_deref(), runtime.as_ref(), &on_node);
     for path in files {
         let found = given::read(path, runtime.as_ref().map(|runtime| runtime.kind));
         let found = found.with_context(|| {

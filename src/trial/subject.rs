@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::catalog::{self, Delegates};
 use crate::names::{BundleId, PluginName};
-use crate::netconf::{self, Network, multus};
+use crate::netconf::{self, ConfFile, Network, multus};
 use crate::node::{Kind, Runtime, libcni, same_file};
 use crate::store::{Build, Bundle, Store, Table};
 
@@ -70,7 +70,7 @@ impl Builds {
 }
 
 /// A network to try.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Subject {
     pub network: Network,
     /// The file that has its configuration.
@@ -94,9 +94,14 @@ pub struct Subjects {
 }
 
 impl Subjects {
-    /// The configurations that the runtime picks, those that multus delegates to, and those that
-    /// multus has attached this node's pods to.
-    pub fn of_node(stable_dir: &Path, conf_dir: Option<&Path>, runtime: Option<&Runtime>) -> Self {
+    /// The `files` of `conf_dir` that the runtime picks, the networks that multus delegates to, and
+    /// those that multus has attached this node's pods to.
+    pub fn of_node(
+        stable_dir: &Path,
+        conf_dir: Option<&Path>,
+        runtime: Option<&Runtime>,
+        files: &[ConfFile],
+    ) -> Self {
         let mut subjects = Self {
             all: Vec::new(),
             unreadable: Vec::new(),
@@ -105,15 +110,14 @@ impl Subjects {
             is_cri_o: runtime.is_some_and(|it| it.kind == Kind::CriO),
             multus_dir: multus::bin_dir(&Value::Null).into(),
         };
-        let files = conf_dir.and_then(|dir| netconf::read_dir(dir, stable_dir, runtime).ok());
         let mut has_multus = false;
-        for file in files.into_iter().flatten().filter(|file| file.chosen) {
+        for file in files.iter().filter(|file| file.chosen) {
             if let Some(error) = file.network.as_ref().err().or(file.broken_delegate.as_ref()) {
                 subjects.unreadable.push(format!("{}: {error:#}", file.path.display()));
             }
             let is_over_limit =
-                file.broken_delegate.is_some_and(|it| it.is::<netconf::Unchecked>());
-            let (Ok(network), false) = (file.network, is_over_limit) else { continue };
+                file.broken_delegate.as_ref().is_some_and(|it| it.is::<netconf::Unchecked>());
+            let (Ok(network), false) = (&file.network, is_over_limit) else { continue };
             if subjects.all.is_empty() && !runtime.is_some_and(|it| it.internal_loopback) {
                 subjects.add_configuration(Network::loopback(), &file.path);
             }
@@ -121,7 +125,7 @@ impl Subjects {
                 subjects.multus_dir = multus::bin_dir(&multus.config).into();
                 has_multus = true;
             }
-            subjects.add_configuration(network, &file.path);
+            subjects.add_configuration(network.clone(), &file.path);
         }
         if has_multus {
             for cached in libcni::delegates() {

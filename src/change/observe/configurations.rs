@@ -9,6 +9,7 @@ use crate::netconf;
 use crate::node::{self, Runtime};
 use crate::pods;
 use crate::store::State;
+use crate::trial::Subjects;
 
 /// The directory of network configurations: the one given, remembered, or used by the runtime.
 pub fn conf_dir(
@@ -28,7 +29,6 @@ pub fn read(options: &Options, request: &Request, snapshot: &mut Snapshot) {
         warnings.extend(likeliest.assumption.clone().filter(|_| !store.state.is_managed()));
     }
 
-    configurations.runtime = runtime.cloned();
     configurations.given_dir = options.conf_dir.clone();
     configurations.dir = conf_dir(options.conf_dir.as_ref(), &store.state, runtime);
     let Some(dir) = &configurations.dir else { return };
@@ -39,6 +39,7 @@ pub fn read(options: &Options, request: &Request, snapshot: &mut Snapshot) {
         warnings.extend(is_news.then(|| unchecked(dir, error.to_string())));
         Vec::new()
     });
+    configurations.networks = Subjects::of_node(stable, Some(dir), runtime, &files).all;
     for file in files {
         match file.network.as_ref().err().or(file.broken_delegate.as_ref()) {
             None => configurations.files.push(file.path),

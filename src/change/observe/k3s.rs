@@ -30,6 +30,7 @@ pub fn read(
     let mut found = K3s { has_failure_note, ..K3s::default() };
 
     let state = &snapshot.store.state;
+    let has_failed = store.failed_trial().as_ref() == Some(&release.target);
     let is_takeover = request.takes_over() && !state.is_managed();
     if is_takeover {
         for bin in bins_to_take_over(&release, snapshot) {
@@ -38,10 +39,11 @@ pub fn read(
     } else if request.follows_k3s(state)
         && state.is_managed()
         && state.k3s_seen.as_ref() != Some(&release.target)
-        && (options.retries_release || store.failed_trial().as_ref() != Some(&release.target))
+        && (options.retries_release || !has_failed)
     {
         let upgrade = import(&release.bin, request, stage, snapshot);
         found.upgrade = Some(upgrade.map_err(|error| disk::explain(&error)));
+        found.earlier_refusal = has_failed.then(|| store.sync_failure().unwrap_or_default());
     }
     if is_takeover || matches!(request, Request::TakeOver { .. }) {
         for bin in data.release_bins().iter().filter_map(|bin| bin.canonicalize().ok()) {
