@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::FileExt;
@@ -175,12 +176,22 @@ fn resolve<'a>(items: &'a BTreeMap<PathBuf, Item>, mut path: &'a Path) -> Conten
     Content::Unusable("it is a dangling link")
 }
 
-/// Marks an error as the archive's, and not the disk's.
+/// An error that is the archive's, and not the disk's.
+#[derive(Debug)]
+struct Damaged(String);
+
+impl fmt::Display for Damaged {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "it is damaged, or no tar archive ({}); download it again", self.0)
+    }
+}
+
+impl std::error::Error for Damaged {}
+
 fn damaged(error: io::Error) -> io::Error {
-    const DAMAGED: &str = "it is damaged, or no tar archive";
-    match crate::text::excerpt(&error.to_string(), 160) {
-        cause if cause.starts_with(DAMAGED) => error,
-        cause => io::Error::other(format!("{DAMAGED} ({cause}); download it again")),
+    match error.get_ref() {
+        Some(inner) if inner.is::<Damaged>() => error,
+        _ => io::Error::other(Damaged(crate::text::excerpt(&error.to_string(), 160))),
     }
 }
 
