@@ -66,26 +66,26 @@ pub enum Command {
     Install(install::Args),
     /// Keep the node on the plugins that a file names
     ///
-    /// The whole file is one change. Its plugins are pinned against installers, and a plugin that
-    /// leaves the file goes back to what it would have had. A rollback or use on the node holds
+    /// The whole file is one change. If an installer overwrites one of its plugins, the next change
+    /// or heal puts it back. After a rollback or use on the node, apply leaves the plugins alone
     /// until the declaration changes. Like install, apply also upgrades cni-shim and syncs.
     #[command(after_long_help = apply::EXAMPLE)]
     Apply(apply::Args),
     /// Activate a bundle that is installed
     Use(change::Use),
-    /// Return to the generation before, or to a given one
+    /// Undo the last change, or return to a given generation
     Rollback(change::Rollback),
-    /// Follow k3s now, and restore what is missing or damaged
+    /// Switch to an upgraded k3s's plugins now, and restore what is missing or damaged
     Sync(change::Sync),
-    /// Bring foreign files in the stable directory under the table
+    /// Save files that an installer put in the stable directory, so that they can be rolled back
     Adopt(change::Adopt),
-    /// Take a bundle or a plugin out of the table
+    /// Stop serving a plugin, or remove a bundle
     Remove(change::Remove),
     /// Remove the generations, bundles and builds that nothing needs
     Prune(change::Prune),
-    /// Turn each entry into what it stands for, and remove cni-shim from the stable directory
+    /// Replace each entry with its plugin, and remove cni-shim from the stable directory
     Uninstall(Checked),
-    /// Show the active table, foreign files and attachments
+    /// Show which build serves each plugin, and the foreign files and attachments
     Status,
     /// List the installed bundles
     List,
@@ -93,14 +93,14 @@ pub enum Command {
     History,
     /// Print the path of the build that serves a plugin
     Which(which::Args),
-    /// Show which pods hold which generation, or release them
+    /// Show which generation set up each pod
     Attachments(attachments::Args),
     /// Try the node's networks on trial pods, with the active builds or a bundle's; change nothing
     ///
     /// The pods run on a throwaway node in private namespaces. Prints each step with its time, and
     /// what was not tried. Exits with 1 if a step fails.
     Test(test::Args),
-    /// Look for what stops pods, or will; change nothing
+    /// Look for faults that stop pods now or could later; change nothing
     ///
     /// Checks the store, the entries, the runtime's configuration, the network configurations and
     /// the node. Each finding has a severity, an ID, a cause and a remedy. Exits with 1 on an error.
@@ -108,8 +108,8 @@ pub enum Command {
     /// Free what dead pods hold, and restore the rules that live pods have lost
     ///
     /// Sends a dead pod's DEL, frees leases and rules that no live pod has, and repeats the ADD of
-    /// portmap and firewall where their rules are gone. It is safe beside running pods, and to kill.
-    /// Exits with 1 if a fault remains.
+    /// portmap and firewall where their rules are gone. It is safe to run beside live pods, and safe
+    /// to kill. Exits with 1 if a fault remains.
     Heal(heal::Args),
     /// Record each call, and show the calls of a pod
     #[command(subcommand)]

@@ -10,6 +10,9 @@ use clap_complete::Shell;
 use super::args::Cli;
 use super::{Exit, output};
 
+/// The options of a change, which the reference explains once.
+const SHARED: [&str; 4] = ["dry-run", "exit-code", "force", "no-trial"];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Write manual pages into this directory, instead of printing Markdown
@@ -54,25 +57,30 @@ fn markdown() -> String {
         "<!-- `make docs` generates this page from the grammar in src/cli. -->".into(),
         description(&grammar),
     ];
-    let index = with_descendants(&grammar).into_iter().skip(1).map(|command| {
-        let link = format!("[`{}`](#{})", title(command), title(command).replace(' ', "-"));
-        (link, prose(command.get_about()))
-    });
-    blocks.extend(table("Command", index));
-
     let (everywhere, alone) = grammar.get_arguments().partition(|arg| arg.is_global_set());
     blocks.push("These options go with every command, before or after it.".into());
     blocks.extend(arguments(everywhere));
     blocks.push("These stand in place of a command.".into());
     blocks.extend(arguments(alone));
 
+    let shared = Vec::from_iter(SHARED.iter().filter_map(|name| {
+        let install = grammar.find_subcommand("install")?;
+        install.get_arguments().find(|arg| arg.get_long() == Some(name))
+    }));
+    blocks.push("These go with each command that shows them in its usage line.".into());
+    blocks.extend(arguments(shared.clone()));
+
     for command in with_descendants(&grammar).into_iter().skip(1) {
-        let usage = command.clone().render_usage().to_string().replace("\n       ", "\n");
+        let (common, own): (Vec<_>, Vec<_>) = command
+            .get_arguments()
+            .filter(|arg| !arg.is_global_set())
+            .partition(|arg| shared.contains(arg));
+        let common: String = common.iter().map(|arg| format!(" [{arg}]")).collect();
+        let usage = command.clone().render_usage().to_string();
         blocks.push(format!("## {}", title(command)));
-        blocks.push(format!("```text\n{}\n```", usage.trim_start_matches("Usage: ")));
+        blocks.push(format!("`{}{common}`", usage.trim_start_matches("Usage: ")));
         blocks.push(description(command));
-        blocks
-            .extend(arguments(command.get_arguments().filter(|it| !it.is_global_set()).collect()));
+        blocks.extend(arguments(own));
     }
     blocks.join("\n\n") + "\n"
 }
@@ -89,7 +97,7 @@ fn description(command: &Command) -> String {
 fn arguments(mut args: Vec<&Arg>) -> Option<String> {
     args.retain(|arg| !arg.is_hide_set() && arg.get_id() != "help");
     args.sort_by_key(|arg| !arg.is_positional());
-    let row = |arg: &Arg| {
+    let item = |arg: &Arg| {
         let mut help = prose(arg.get_long_help().or(arg.get_help()));
         if arg.get_action().takes_values() {
             let choices = arg.get_possible_values();
@@ -101,15 +109,9 @@ fn arguments(mut args: Vec<&Arg>) -> Option<String> {
                 help += &format!(" Default: {}.", default.display());
             }
         }
-        (format!("`{arg}`"), help)
+        format!("- `{arg}`: {}", help.trim().replace("\n\n", " "))
     };
-    table("Argument", args.into_iter().map(row))
-}
-
-fn table(heading: &str, rows: impl Iterator<Item = (String, String)>) -> Option<String> {
-    let cell = |text: String| text.trim().replace('|', "\\|").replace("\n\n", " ");
-    let rows: String = rows.map(|(a, b)| format!("\n| {} | {} |", cell(a), cell(b))).collect();
-    (!rows.is_empty()).then(|| format!("| {heading} | Meaning |\n|---|---|{rows}"))
+    (!args.is_empty()).then(|| Vec::from_iter(args.into_iter().map(item)).join("\n"))
 }
 
 /// Help text as Markdown. clap drops the full stop of a summary, which a page needs.
