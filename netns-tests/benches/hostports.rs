@@ -3,8 +3,8 @@
 
 mod chains;
 
-use chains::{AT_A_TIME, Contender, FLANNEL, FULL_NODE, Samples, heading, interleave, pods};
-use cni_shim_lab::{Attachment, Netns, network};
+use chains::{AT_A_TIME, Contender, FULL_NODE, Samples, heading, interleave, pods};
+use cni_shim_lab::{Attachment, Netns};
 use serde_json::{Value, json};
 
 const ROUNDS: usize = 40;
@@ -13,11 +13,7 @@ const COLUMNS: &str =
 
 fn main() {
     chains::enter(&[]);
-    network::write_flannel_subnet();
-    let (list, first) = match FLANNEL.missing() {
-        None => (network::flannel_chain("1.0.0"), "flannel, bridge"),
-        Some(_) => (network::bridge_chain("1.0.0"), "bridge"),
-    };
+    let (list, first) = chains::k3s_default();
     // Naming the back end spares Go its probes.
     let go = |backend: &str| {
         let mut list = list.clone();

@@ -5,11 +5,10 @@ mod chains;
 use std::net::Ipv4Addr;
 
 use chains::{
-    AT_A_TIME, Contender, FLANNEL, FULL_NODE, GO_DIR, STABLE_DIR, Samples, heading, interleave,
-    pods,
+    AT_A_TIME, Contender, FULL_NODE, GO_DIR, STABLE_DIR, Samples, heading, interleave, pods,
 };
 use cni_shim_lab::traffic::Protocol;
-use cni_shim_lab::{Component, Containerd, PodSpec, files, network, sh};
+use cni_shim_lab::{Component, Containerd, PodSpec, files, sh};
 use serde_json::{Value, json};
 
 const ROUNDS: usize = 60;
@@ -17,11 +16,7 @@ const SANDBOXES: usize = 20;
 
 fn main() {
     chains::enter(&[Component::Containerd2]);
-    network::write_flannel_subnet();
-    let (whole_list, first) = match FLANNEL.missing() {
-        None => (network::flannel_chain("1.0.0"), "flannel, bridge"),
-        Some(_) => (network::bridge_chain("1.0.0"), "bridge"),
-    };
+    let (whole_list, first) = chains::k3s_default();
     let mut list = whole_list.clone();
     list["plugins"].as_array_mut().unwrap().retain(|plugin| plugin["type"] != "portmap");
     let contenders = [Contender::go(&list), Contender::native(&list)];

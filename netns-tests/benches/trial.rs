@@ -5,19 +5,15 @@ mod chains;
 
 use std::process::Command;
 
-use chains::{FLANNEL, Samples, heading};
-use cni_shim_lab::{Component, Run, StableDir, files, network};
+use chains::{Samples, heading};
+use cni_shim_lab::{Component, Run, StableDir, files};
 
 const ROUNDS: usize = 21;
 const CONF_DIR: &str = "/etc/cni/net.d";
 
 fn main() {
     chains::enter(&[]);
-    network::write_flannel_subnet();
-    let (list, first) = match FLANNEL.missing() {
-        None => (network::flannel_chain("1.0.0"), "flannel, bridge"),
-        Some(_) => (network::bridge_chain("1.0.0"), "bridge"),
-    };
+    let (list, first) = chains::k3s_default();
     files::write(format!("{CONF_DIR}/10-pods.conflist"), list.to_string());
     let contenders =
         [("Go", StableDir::new("/opt/go")), ("native", StableDir::new("/opt/cni/bin"))];

@@ -6,10 +6,12 @@ use std::sync::Mutex;
 use std::{env, fs, thread};
 
 pub use cni_shim_lab::measure::{Samples, heading};
-use cni_shim_lab::{Attachment, Caller, Component, Netns, Run, files, node, sh, workspace};
+use cni_shim_lab::{
+    Attachment, Caller, Component, Netns, Run, files, network, node, sh, workspace,
+};
 use serde_json::{Value, json};
 
-pub const FLANNEL: Component = Component::Upstream("flannel");
+const FLANNEL: Component = Component::Upstream("flannel");
 pub const FULL_NODE: usize = 110;
 pub const AT_A_TIME: usize = 16;
 pub const GO_DIR: &str = "/opt/go";
@@ -38,6 +40,16 @@ pub fn enter(also_needs: &[Component]) {
         .args(["install", "--native", "--dir", STABLE_DIR])
         .run()
         .ok();
+}
+
+/// k3s's default chain, and the names of the plugins that make its link. flannel is left out if the
+/// lab lacks it.
+pub fn k3s_default() -> (Value, &'static str) {
+    network::write_flannel_subnet();
+    match FLANNEL.missing() {
+        None => (network::flannel_chain("1.0.0"), "flannel, bridge"),
+        Some(_) => (network::bridge_chain("1.0.0"), "bridge"),
+    }
 }
 
 /// A set of plugins with the network configuration list that it is measured on.

@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
 
 struct Churn {
     site: Site,
+    maker: Maker,
     /// The addresses of the pods that are up.
     in_use: Mutex<BTreeSet<IpAddr>>,
 }
@@ -35,7 +36,7 @@ fn pods_churn_and_crash(maker: Maker) {
     // In so small a range, an address that is freed by mistake is soon given out again.
     let mut site = Site::new(maker).with_last_address(40);
     site.list["plugins"][0]["ipMasq"] = (maker == Maker::Native).into();
-    let churn = Churn { site, in_use: Mutex::default() };
+    let churn = Churn { site, maker, in_use: Mutex::default() };
     let keeper = churn.start("keeper", 9000);
     let (next, is_over) = (AtomicUsize::new(0), AtomicBool::new(false));
 
@@ -81,8 +82,11 @@ impl Churn {
         let has_room = || cni_shim_lab::leases().len() < 39 - WORKERS;
         wait_for("heal to free an address", has_room);
         let pod = self.site.start(name, Some(port));
-        // Under load the node can miss the pod's ARP announcement, and keep the last holder's MAC.
-        sh(format!("ip neighbour flush to {}", pod.address()));
+        // Under load the node can miss the one ARP announcement of Go's bridge, and keep the MAC of
+        // the last pod with this address.
+        if self.maker != Maker::Native {
+            sh(format!("ip neighbour flush to {}", pod.address()));
+        }
         assert!(
             self.in_use.lock().unwrap().insert(pod.address()),
             "{} was given twice",
