@@ -59,7 +59,9 @@ pub fn program_of(daemon: &Process) -> Option<PathBuf> {
 /// the answer is kept for as long as the files and the program stay the same.
 pub fn ask(program: &Path, config: &Path, files: &[(PathBuf, Table)]) -> Option<Answer> {
     static LAST: Mutex<Option<(String, Answer)>> = Mutex::new(None);
-    let question = format!("{:?} {config:?} {files:?}", Stamp::of(program)?);
+    // containerd may refuse a file that gives the same table as one that it takes.
+    let stamps = Vec::from_iter(files.iter().map(|(path, _)| Stamp::of(path)));
+    let question = format!("{:?} {config:?} {files:?} {stamps:?}", Stamp::of(program)?);
     let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some((_, answer)) = last.as_ref().filter(|(asked, _)| *asked == question) {
         return Some(answer.clone());

@@ -147,7 +147,7 @@ fn wrong_type(table: &Table, keys: &[(&str, &str)]) -> Option<String> {
 }
 
 fn setting(file: &Path, plugin: &str, key: &'static str) -> Setting {
-    Setting { file: file.into(), table: format!("plugins.\"{plugin}\".cni"), key }
+    Setting { file: file.into(), table: format!("plugins.\"{plugin}\".cni"), key, flag: None }
 }
 
 /// The files in the order in which containerd merges them.

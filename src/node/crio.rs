@@ -1,15 +1,18 @@
-//! CRI-O's configuration: `crio.conf`, then every file under `crio.conf.d`.
+//! CRI-O's configuration: `crio.conf`, then every file under `crio.conf.d`, then the daemon's
+//! environment and flags.
 
 use std::path::{Path, PathBuf};
 
 use super::input::{self, lookup, strings};
+use super::process::{self, Process};
 use super::{Kind, Runtime, Setting};
 
-pub fn read(config: &Path, drop_ins: &Path) -> Runtime {
+pub fn read(config: &Path, drop_ins: &Path, daemon: Option<&Process>) -> Runtime {
     let setting = |file: &Path| Setting {
         file: file.into(),
         table: "crio.network".into(),
         key: "plugin_dirs",
+        flag: None,
     };
     let mut runtime = Runtime {
         kind: Kind::CriO,
@@ -39,8 +42,32 @@ pub fn read(config: &Path, drop_ins: &Path) -> Runtime {
         }
         runtime.config.get_or_insert(file);
     }
-    if !is_in_files && runtime.unreadable.is_empty() {
+    if let Some(daemon) = daemon {
+        apply_flags(daemon, &mut runtime);
+    }
+    if !is_in_files && runtime.setting.flag.is_none() && runtime.unreadable.is_empty() {
         runtime.assume_bin_dirs("has no `plugin_dirs` in its files");
     }
     runtime
+}
+
+fn apply_flags(daemon: &Process, runtime: &mut Runtime) {
+    const PLUGIN_DIR: &str = "cni-plugin-dir";
+    let environment = daemon.environment();
+    let given = |flag: &str| {
+        let variable = format!("CONTAINER_{}=", flag.to_uppercase().replace('-', "_"));
+        let values = Vec::from_iter(process::flags(&daemon.args, &[flag]));
+        let inherited = environment.iter().filter_map(|pair| pair.strip_prefix(&variable));
+        if values.is_empty() { inherited.filter(|it| !it.is_empty()).collect() } else { values }
+    };
+    if let dirs @ [_, ..] = &given(PLUGIN_DIR)[..] {
+        runtime.bin_dirs = dirs.iter().flat_map(|it| it.split(',')).map(PathBuf::from).collect();
+        runtime.setting.flag = Some(PLUGIN_DIR);
+    }
+    if let Some(dir) = given("cni-config-dir").pop() {
+        runtime.conf_dir = dir.into();
+    }
+    if let Some(name) = given("cni-default-network").pop() {
+        runtime.default_network = (!name.is_empty()).then(|| name.into());
+    }
 }

@@ -73,15 +73,18 @@ pub fn runtimes(stable_dir: Option<&Path>) -> Vec<Runtime> {
     let daemons = process::daemons();
     let settings = Settings::read("k3s", Path::new("/"), &daemons);
     let uses = |runtime: &Runtime| stable_dir.is_some_and(|dir| runtime.uses(dir));
+    let has_own = settings.external_runtime().is_none();
 
-    if let Some(data_dir) = stable_dir.and_then(rancher::data_dir_holding) {
-        // A k3s that has written no configuration may have been given another runtime.
+    if let Some(data_dir) = stable_dir.and_then(rancher::data_dir_holding).filter(|_| has_own) {
+        // A k3s that has written no configuration may have been given another runtime, in a way
+        // that its files do not show.
         let external = (!settings.dir_of_agent(&data_dir).join(GENERATED_CONFIG).exists())
-            .then(|| besides_k3s(&daemons).into_iter().find(uses));
+            .then(|| besides_k3s(&daemons, has_own).into_iter().find(uses));
         return Vec::from_iter(external.flatten().or_else(|| k3s(&data_dir, &settings)));
     }
-    let mut found = Vec::from_iter(settings.data_dir().and_then(|dir| k3s(&dir, &settings)));
-    found.extend(besides_k3s(&daemons));
+    let data_dir = settings.data_dir().filter(|_| has_own);
+    let mut found = Vec::from_iter(data_dir.and_then(|dir| k3s(&dir, &settings)));
+    found.extend(besides_k3s(&daemons, has_own));
     found.sort_by_key(|runtime| !uses(runtime));
     if found.is_empty() {
         found.extend(stable_dir.and_then(unknown));
@@ -134,11 +137,13 @@ fn k3s(data_dir: &Path, settings: &Settings) -> Option<Runtime> {
         // What k3s will write when it starts.
         runtime.bin_dirs = vec![data_dir.join("data/cni")];
         runtime.conf_dir = agent.join("agent/etc/cni/net.d");
+        runtime.assume_bin_dirs("has no configuration yet");
     }
     Some(runtime)
 }
 
-fn besides_k3s(daemons: &[Process]) -> Vec<Runtime> {
+/// `k3s_has_own` says that k3s, if it runs, has started a containerd.
+fn besides_k3s(daemons: &[Process], k3s_has_own: bool) -> Vec<Runtime> {
     let named = |name| daemons.iter().filter(move |daemon| daemon.name == name);
     let containerd = |name, config: &Path, state, process: Option<&Process>| {
         let daemon = Daemon { state, program: process.and_then(ask::program_of) };
@@ -152,6 +157,7 @@ fn besides_k3s(daemons: &[Process]) -> Vec<Runtime> {
 
     let rke2 = Settings::read("rke2", Path::new("/"), daemons);
     if let Some(config) = rke2.data_dir().map(|dir| dir.join(GENERATED_CONFIG))
+        && rke2.external_runtime().is_none()
         && (config.exists() || !rke2.unreadable.is_empty())
         && let Some(mut runtime) = bundled("RKE2's containerd", config, "/run/k3s/containerd")
     {
@@ -166,7 +172,8 @@ fn besides_k3s(daemons: &[Process]) -> Vec<Runtime> {
     for daemon in named("containerd") {
         let config = daemon.path_flag(&["config", "c"]);
         // k3s's containerd blanks its arguments too.
-        if config.is_none() && daemons.iter().any(|other| other.name.starts_with("k3s")) {
+        let has_k3s = daemons.iter().any(|other| other.name.starts_with("k3s"));
+        if config.is_none() && has_k3s && k3s_has_own {
             continue;
         }
         running = true;
@@ -188,7 +195,7 @@ fn besides_k3s(daemons: &[Process]) -> Vec<Runtime> {
     let config = crio_path(&["config", "c"], "/etc/crio/crio.conf");
     let drop_ins = crio_path(&["config-dir", "d"], "/etc/crio/crio.conf.d");
     let installed = crio.is_some() || config.exists() || drop_ins.exists();
-    let mut configured = installed.then(|| crio::read(&config, &drop_ins));
+    let mut configured = installed.then(|| crio::read(&config, &drop_ins, crio));
     if let Some(crio) = configured.take_if(|_| crio.is_some()) {
         // A containerd beside it is more likely Docker's, unless kubelet says otherwise.
         let is_first = !kubelet::read().runtime_endpoint.contains("containerd");

@@ -124,12 +124,27 @@ impl Settings {
         let configured =
             values.flat_map(|value| value.as_array().map_or(slice::from_ref(value), Vec::as_slice));
         let given = process::flags(&self.args, &["kubelet-arg"]);
-        configured.filter_map(Value::as_str).chain(given).map(|arg| format!("--{arg}")).collect()
+        let args = configured.filter_map(Value::as_str).chain(given).map(|arg| format!("--{arg}"));
+        let endpoint =
+            self.external_runtime().map(|it| format!("--container-runtime-endpoint={it}"));
+        endpoint.into_iter().chain(args).collect()
     }
 
     pub fn without_flannel(&self) -> bool {
-        let key = "flannel-backend";
-        process::flag(&self.args, &[key]).or_else(|| self.configured(key)) == Some("none")
+        self.setting("flannel-backend") == Some("none")
+    }
+
+    /// The socket of the runtime that replaces the built-in one. Docker does not count, since it
+    /// gets the built-in one's directories.
+    pub fn external_runtime(&self) -> Option<&str> {
+        let docker = self.files.iter().rev().find_map(|file| file["docker"].as_bool());
+        let has_docker = docker == Some(true)
+            || self.args.iter().any(|arg| arg == "--docker" || arg == "--docker=true");
+        self.setting("container-runtime-endpoint").filter(|it| !it.is_empty() && !has_docker)
+    }
+
+    fn setting(&self, key: &str) -> Option<&str> {
+        process::flag(&self.args, &[key]).or_else(|| self.configured(key))
     }
 }
 

@@ -52,6 +52,8 @@ pub(super) struct Setting {
     pub file: PathBuf,
     pub table: String,
     pub key: &'static str,
+    /// A flag of the daemon that overrides the file.
+    pub flag: Option<&'static str>,
 }
 
 impl Runtime {
@@ -139,7 +141,10 @@ impl Runtime {
     }
 
     fn edit_to_use(&self, stable_dir: &Path) -> String {
-        let Setting { file, table, key } = &self.setting;
+        let Setting { file, table, key, flag } = &self.setting;
+        if let Some(flag) = flag {
+            return format!("restart {} with `--{flag} {}`", self.name, stable_dir.display());
+        }
         let dir = toml::Value::from(stable_dir.to_string_lossy().as_ref());
         let value = if key.ends_with("dirs") { format!("[{dir}]") } else { dir.to_string() };
         let place = if file.ends_with(GENERATED_CONFIG) {

@@ -87,7 +87,7 @@ fn crio_applies_drop_ins_in_order() {
         ("d/20", "[crio.network]\nplugin_dirs = ['/c/', '/d']"),
         ("d/10.conf", "[crio]\nnetwork.plugin_dirs = ['/b']\nruntime.cgroup_manager = 'cgroupfs'"),
     ]);
-    let runtime = crio::read(&root.path().join("crio.conf"), &root.path().join("d"));
+    let runtime = crio::read(&root.path().join("crio.conf"), &root.path().join("d"), None);
     assert_eq!(runtime.bin_dirs, [Path::new("/c"), Path::new("/d")]);
     assert_eq!((runtime.conf_dir.as_path(), runtime.systemd_cgroup), (Path::new("/n"), false));
 }

@@ -21,6 +21,18 @@ pub fn faults() -> Vec<Fault> {
     vec![
         error("runtime-other-dir", "running", format!("{RUN} run env")).says("/tmp/other.toml"),
         harmless("a_users_process_called_containerd", format!("{RUN} run 'setpriv --reuid=65534'")),
+        error(
+            "runtime-other-dir",
+            "a_flag_of_crio",
+            format!(
+                r#"{RUN} {CRIO}; cp containerd crio
+                put /etc/crio/crio.conf [crio.network] "plugin_dirs = ['$BIN']"
+                ./crio --cni-plugin-dir /a,/b --cni-plugin-dir=/c </dev/null >/dev/null 2>&1 &
+                cat started"#
+            ),
+        )
+        .says("from /a, /b, /c")
+        .says("`--cni-plugin-dir /opt/cni/bin`"),
         harmless("a_containerd_beside_crio", format!("{RUN} {BESIDE_CRIO}")),
         error(
             "plugin-missing",

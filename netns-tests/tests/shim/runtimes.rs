@@ -25,6 +25,8 @@ pub fn tests() -> Vec<Test> {
         Test::new(k3s_runs_from_the_default_data_dir_with_its_agent_elsewhere).needs([Containerd2]),
         Test::new(an_upgrade_of_k3ss_image_is_followed).needs([Containerd2]),
         Test::new(a_tab_in_k3ss_config_is_named),
+        Test::new(k3s_is_given_another_runtime).needs([Containerd2]),
+        Test::new(an_edit_that_only_containerd_refuses_is_seen).needs([Containerd16]),
         Test::new(on_a_healed_node_containerd_is_asked_once)
             .needs([Containerd2, Program("strace")]),
         Test::case(with_no_runtime_every_configuration_counts, "/etc/cni/net.d"),
@@ -175,6 +177,40 @@ fn an_upgrade_of_k3ss_image_is_followed() {
             && files::same_content(dir.path().join("bridge"), "/bin/cni")
     );
     k3s.assert_only_plugins_ran();
+}
+
+/// The configuration that k3s once wrote for its own containerd is still there.
+fn k3s_is_given_another_runtime() {
+    let k3s = K3s::install(DEFAULT_DATA_DIR, &Release::new("first", Plugins19));
+    let own = k3s.stable_dir();
+    let assumption = own.try_run(["doctor", "--json"]).json()["assumption"].clone();
+    assert!(assumption.as_str().unwrap().contains("has no configuration yet"));
+
+    drop(Containerd::start_in(Containerd2, k3s.layout(), &k3s_network()));
+    let endpoint = "container-runtime-endpoint: unix:///run/containerd/containerd.sock";
+    files::write("/etc/rancher/k3s/config.yaml", endpoint);
+    copy_plugins(Plugins19, &StableDir::new("/opt/cni/bin"));
+    let _containerd = start(Containerd2, "/opt/cni/bin");
+
+    assert_eq!(with_no_dir(&["install", "--json"]).json()["dir"], "/opt/cni/bin");
+    assert!(own.run(["install"]).says("containerd runs plugins from /opt/cni/bin, not"));
+    assert_eq!(findings(&own.json(["doctor"])), ["warning runtime-other-dir"]);
+
+    // With Docker the endpoint is Docker's, and k3s still chooses the directories.
+    files::write("/etc/rancher/k3s/config.yaml.d/docker.yaml", "docker: true");
+    assert_eq!(with_no_dir(&["status", "--json"]).json()["dir"], json!(own.path()));
+}
+
+/// TOML 1.1 allows that comma, so the two files give the same tables.
+fn an_edit_that_only_containerd_refuses_is_seen() {
+    let dir = managed();
+    let containerd = start(Containerd16, dir.path());
+    edit(&containerd.layout.config, "version =", "debug = {level = 'info'}\nversion =");
+    dir.run(["heal"]);
+    assert_eq!(findings(&dir.json(["doctor"])), [""; 0]);
+
+    edit(&containerd.layout.config, "'info'}", "'info',}");
+    assert_eq!(findings(&dir.json(["doctor"])), ["warning runtime-config-unreadable"]);
 }
 
 fn a_tab_in_k3ss_config_is_named() {
