@@ -26,7 +26,7 @@ the same plugin, the later one wins.";
 pub struct Args {
     /// The declaration, in YAML or JSON; - is stdin
     ///
-    /// Under --root, this file and its sources are not read on the node, but where cni-shim runs.
+    /// With --root, the paths of this file and its sources are still those outside that root.
     file: PathBuf,
 
     /// If the file declares no plugins, fail while there are none to take over
@@ -37,29 +37,63 @@ pub struct Args {
     flags: Checked,
 }
 
-/// Reads the declaration and opens its sources. This comes before the node's root is entered.
-pub fn read(args: &Args, own_path: &Path, will_change_root: bool) -> Result<Vec<Import>> {
-    let own_root = will_change_root.then(|| pod::keep_open("/".as_ref())).transpose()?;
-    let import = |Item { lines, source, label, only, all, sha256 }| -> Result<Import> {
-        let open = || {
-            let source =
-                source.as_deref().map_or_else(|| Source::native(own_path), Source::open)?;
-            match &own_root {
-                Some(own_root) => source.reached_through(own_root, &only),
-                None => Ok(source),
-            }
-        };
-        let source = open().context(lines.source.clone())?;
-        let expected = |text: String| {
-            checksum::expected(&text, &declaration::beside(&args.file, &text)?, &source.path)
-        };
-        let sha256 = sha256.map(expected).transpose().context(lines.sha256.clone())?;
-        Ok(Import { source, label, only, all, sha256, lines: Some(lines) })
-    };
-    declaration::read(&args.file)?.into_iter().map(import).collect()
+/// An item of the declaration, before the node's root is entered.
+pub enum Pending {
+    Open(Import),
+    /// Its source is one of the node's files. Their links lead right only in the node's root.
+    OnNode {
+        item: Item,
+        checksum_file: Option<PathBuf>,
+    },
 }
 
-pub fn run(context: &Context, args: Args, imports: Vec<Import>) -> Result<Exit> {
+/// Reads the declaration, and opens the sources that are not under the node's `root`.
+pub fn read(args: &Args, own_path: &Path, root: Option<&Path>) -> Result<Vec<Pending>> {
+    let own_root = root.map(|_| pod::keep_open("/".as_ref())).transpose()?;
+    let root = root.map(std::path::absolute).transpose()?;
+    let on_node = |path: &Path| Some(Path::new("/").join(path.strip_prefix(root.as_ref()?).ok()?));
+    let from_node = |path: PathBuf| {
+        on_node(&path).or_else(|| Some(own_root.as_ref()?.join(path.strip_prefix("/").ok()?)))
+    };
+    let prepare = |item: Item| -> Result<Pending> {
+        let checksum_file = item.sha256.as_ref().map(|it| declaration::beside(&args.file, it));
+        let checksum_file = checksum_file.transpose()?;
+        if let source @ Some(_) = item.source.as_deref().and_then(on_node) {
+            let checksum_file = checksum_file.and_then(from_node);
+            return Ok(Pending::OnNode { item: Item { source, ..item }, checksum_file });
+        }
+        open(item, checksum_file, own_path, own_root.as_deref()).map(Pending::Open)
+    };
+    declaration::read(&args.file)?.into_iter().map(prepare).collect()
+}
+
+/// `own_root` leads back to this root, if the process is about to leave it.
+fn open(
+    Item { lines, source, label, only, all, sha256 }: Item,
+    checksum_file: Option<PathBuf>,
+    own_path: &Path,
+    own_root: Option<&Path>,
+) -> Result<Import> {
+    let source = source.as_deref().map_or_else(|| Source::native(own_path), Source::open);
+    let source = source.and_then(|source| match own_root {
+        Some(own_root) => source.reached_through(own_root, &only),
+        None => Ok(source),
+    });
+    let source = source.context(lines.source.clone())?;
+    let expected = |(text, file): (String, PathBuf)| checksum::expected(&text, &file, &source.path);
+    let sha256 = sha256.zip(checksum_file).map(expected).transpose();
+    let sha256 = sha256.context(lines.sha256.clone())?;
+    Ok(Import { source, label, only, all, sha256, lines: Some(lines) })
+}
+
+pub fn run(context: &Context, args: Args, items: Vec<Pending>) -> Result<Exit> {
+    let import = |pending| match pending {
+        Pending::Open(import) => Ok(import),
+        Pending::OnNode { item, checksum_file } => {
+            open(item, checksum_file, &context.own_path, None)
+        }
+    };
+    let imports = items.into_iter().map(import).collect::<Result<_>>()?;
     let request = Request::Apply { imports, require_plugins: args.require_plugins };
     change::run(context, args.flags, &request)
 }

@@ -71,7 +71,7 @@ fn dispatch(cli: Cli, own_path: PathBuf) -> Result<Exit> {
         return idle::run(args, places, own_path);
     }
     let declared = match &cli.command {
-        Some(Command::Apply(args)) => apply::read(args, &own_path, root.is_some())?,
+        Some(Command::Apply(args)) => apply::read(args, &own_path, root.as_deref())?,
         _ => Vec::new(),
     };
     let home = own_path.parent().filter(|_| root.is_none()).map(PathBuf::from);

@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_name_that_leaves_gets_the_present_k3s).needs([Component::Multicall]),
         Test::new(a_command_on_the_node_holds_until_the_declaration_changes),
         Test::new(undoing_a_removal_holds_too),
+        Test::new(the_nodes_networks_do_not_change_what_is_declared),
         Test::new(a_dropped_build_that_others_bring_back_is_no_hold),
         Test::new(a_new_name_that_leaves_gets_its_installers_file),
         Test::new(it_restores_a_damaged_build),
@@ -212,6 +213,20 @@ fn a_command_on_the_node_holds_until_the_declaration_changes() {
     sandbox.source("more", "newer", &["portmap"]);
     apply(&sandbox, "[{source: more}]");
     assert_eq!(sandbox.serves("portmap"), "newer");
+}
+
+fn the_nodes_networks_do_not_change_what_is_declared() {
+    let sandbox = node();
+    sandbox.source("more", "more", &["mine"]);
+    let file = declare(&sandbox, "[{source: more}]");
+    assert!(sandbox.run(["apply", &file]).says("mine: it is not a known plugin"));
+    sandbox.run(["rollback"]);
+
+    let network = json!({"cniVersion": "1.0.0", "name": "own", "plugins": [{"type": "mine"}]});
+    sandbox.file("net.d/10-own.conflist", network.to_string());
+    let conf_dir = format!("--conf-dir={}", sandbox.at("net.d"));
+    assert!(sandbox.run(["apply", &file, &conf_dir]).says("this node is held"));
+    assert_eq!(sandbox.serves("portmap"), "1");
 }
 
 fn undoing_a_removal_holds_too() {

@@ -37,15 +37,18 @@ fn a_pod_installs_from_its_image_into_the_host() {
     assert!(["/run/host", "/proc", "/opt/cni-shim"].iter().all(|it| !remembered.contains(it)));
 }
 
-/// The host has a decoy at each of the image's paths, and the image has absolute links.
+/// The host has a decoy at each of the image's paths, and both have absolute links.
 fn a_pod_applies_a_declaration_from_its_image() {
     files::write_program("/tmp/image/real/portmap", portmap("1.9.1"));
     files::write_program("/opt/real/portmap", portmap("0.0.0"));
+    files::write_program("/opt/release/ptp", portmap("1.9.1"));
+    sh("ln -s /opt/release /opt/current; cd /opt/release; sha256sum ptp >SUMS");
     let declaration = "plugins:
         - {native: true, only: [loopback]}
         - {source: set.tgz, sha256: SUMS}
         - {source: /opt/linked}
-        - {source: sbr}";
+        - {source: sbr}
+        - {source: /run/host/opt/current/ptp, sha256: /run/host/opt/current/SUMS}";
     files::write("/tmp/image/plugins.yaml", declaration);
     let (shim, native) = (Shim.path(), Native.path());
     let pod = format!(
@@ -59,11 +62,12 @@ fn a_pod_applies_a_declaration_from_its_image() {
 
     let dir = StableDir::new(BIN_DIR);
     assert!(files::same_content(dir.which("loopback"), native));
-    for name in ["portmap", "sbr", "vlan"] {
+    for name in ["portmap", "ptp", "sbr", "vlan"] {
         assert!(files::same_content(dir.which(name), "/tmp/image/real/portmap"), "{name}");
     }
     let bundles = dir.json(["list"])["bundles"].as_array().unwrap().clone();
-    assert!(bundles.iter().all(|it| it["source"] == ""), "a repair must not look on the host");
+    let sources = Vec::from_iter(bundles.iter().map(|it| &it["source"]).filter(|it| *it != ""));
+    assert_eq!(sources, ["/opt/current/ptp"], "a repair must not look for the image on the host");
 }
 
 fn what_is_no_root_is_refused() {

@@ -52,8 +52,12 @@ pub fn snapshot(
     snapshot.program = read_program(options, request, &snapshot)?;
 
     let stage = &mut workspace.stage;
+    // A declaration must mean the same on every node, whichever networks it has at the moment.
+    let is_declared = matches!(request, Request::Apply { .. });
+    let known =
+        if is_declared { Selection::default() } else { snapshot.configurations.selection() };
     for import in request.imports() {
-        let offer = verify(import, stage, snapshot.configurations.selection());
+        let offer = verify(import, stage, known.clone());
         snapshot.offers.push(offer.map_err(|error| import.blame(error))?);
     }
     snapshot.k3s = k3s::read(options, request, stage, &mut snapshot)?;
