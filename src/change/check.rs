@@ -124,7 +124,7 @@ fn refuse(
     if !reasons.is_empty() && !options.force {
         let reasons: String =
             reasons.iter().map(|it| format!("\n  {}", text::visible(it))).collect();
-        bail!("{refusal}; --force overrides{reasons}");
+        bail!("{refusal} (--force overrides){reasons}");
     }
     target.remarks.warnings.extend(reasons.iter().map(|reason| format!("forced: {reason}")));
     Ok(())

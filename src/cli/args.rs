@@ -146,7 +146,7 @@ pub struct Checked {
     #[command(flatten)]
     pub changing: Changing,
 
-    /// Go on although pods would fail or be left behind
+    /// Go on even if new pods would fail, or running pods could not be deleted cleanly
     #[arg(long, display_order = 92)]
     pub force: bool,
 

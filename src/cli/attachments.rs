@@ -43,7 +43,7 @@ struct Release {
     /// A container ID or the start of one, a pod's name, or namespace/name
     #[arg(value_name = "POD")]
     pods: Vec<String>,
-    /// Those that hold this generation
+    /// The pods that this generation set up
     #[arg(long, value_name = "N")]
     generation: Option<Generation>,
     /// All of them

@@ -14,7 +14,7 @@ const SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Leave a dead pod to the runtime until its newest file is this old
+    /// Wait this long for the runtime to clean up a dead pod
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
     grace: Duration,
 

@@ -21,7 +21,7 @@ pub struct Args {
     #[arg(long)]
     native: bool,
 
-    /// The bundle's label; without it, from the file name, else the banner, else the content
+    /// The bundle's label, in place of an automatic one
     #[arg(long = "as", value_name = "NAME@VERSION", requires = "plugins")]
     label: Option<BundleId>,
 
@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long, value_name = "HEX|FILE", requires = "plugins")]
     sha256: Option<String>,
 
-    /// Store the bundle for a later `use`, or for the meta-plugin form
+    /// Store the bundle for a later `use`, or for one network alone
     #[arg(long, requires = "plugins")]
     no_activate: bool,
 

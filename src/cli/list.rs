@@ -72,7 +72,7 @@ impl Report for List {
         let row = |item: &Item| {
             let state = match item.active.len() {
                 0 if item.waiting => "not yet activated".into(),
-                0 => "retained".into(),
+                0 => "not active".into(),
                 count if count == item.plugins.len() => "active".into(),
                 _ => format!("active for {}", text::excerpt(&text::list(&item.active), 40)),
             };

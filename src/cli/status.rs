@@ -36,7 +36,11 @@ impl Report for Status {
                 .map_or("unknown, so none are checked".into(), |it| it.display().to_string()),
         );
         if self.managed {
-            self.k3s.iter().for_each(|k3s| fact("k3s", following(k3s)));
+            if let Some(k3s) = &self.k3s {
+                fact("k3s", following(k3s));
+                let reasons = k3s.sync_failure.iter().flat_map(|reason| reason.split("\n  "));
+                reasons.for_each(|reason| fact("Reason", reason.into()));
+            }
             self.declaration.iter().for_each(|it| fact("Declaration", declaration(it)));
             fact("Pods", attachments(&self.attachments));
         }
@@ -69,25 +73,26 @@ impl Report for Status {
 
 fn following(k3s: &Following) -> String {
     let release = k3s.release.as_deref().unwrap_or("its release");
-    let reason = k3s.sync_failure.as_ref().map(|reason| reason.replace("\n  ", ": "));
-    let standing = match (k3s.follows, k3s.sync_due, reason) {
-        (_, _, Some(reason)) if k3s.failed_trial => {
-            format!("{release} is held back until `cni-shim sync` tries it again: {reason}")
+    let standing = match (k3s.follows, k3s.sync_due) {
+        _ if k3s.failed_trial => {
+            format!("the plugins of {release} were refused; `cni-shim sync` tries them again")
         }
-        (_, _, Some(reason)) => format!("upgraded, but the sync failed: {reason}"),
-        (true, true, _) => "upgraded; the next call or `cni-shim sync` follows".into(),
-        (false, true, _) => "upgraded and not followed; `cni-shim sync` follows".into(),
+        _ if k3s.sync_failure.is_some() => "upgraded, but the switch to its plugins failed".into(),
+        (true, true) => "upgraded; the next pod or `cni-shim sync` switches to its plugins".into(),
+        (false, true) => {
+            "upgraded and not followed; `cni-shim sync` switches to its plugins".into()
+        }
         _ if !k3s.held_back.is_empty() => format!(
-            "{release} is held back by a rollback or `use`, until k3s's next upgrade: {}",
+            "after a rollback or `use`, these are not from {release} until k3s's next upgrade: {}",
             text::list(&k3s.held_back)
         ),
-        (true, false, _) => "followed".into(),
-        (false, false, _) => "followed only by `cni-shim sync`".into(),
+        (true, false) => "its upgrades are followed".into(),
+        (false, false) => "its upgrades are followed only by `cni-shim sync`".into(),
     };
     let mut overrides = BTreeMap::<_, Vec<_>>::new();
     k3s.hidden.iter().for_each(|(name, bundle)| overrides.entry(bundle).or_default().push(name));
-    let hides = |(bundle, names)| format!("; {bundle} hides {} of {release}", text::list(names));
-    standing + &overrides.into_iter().map(hides).collect::<String>()
+    let replaces = |(bundle, names)| format!("; {bundle} replaces its {}", text::list(names));
+    standing + &overrides.into_iter().map(replaces).collect::<String>()
 }
 
 fn declaration(Declaration { pinned, held }: &Declaration) -> String {
@@ -152,10 +157,14 @@ fn plugin(plugin: &Plugin) -> [String; 6] {
 fn foreign(file: &Foreign, is_pinned: bool) -> [String; 2] {
     let note = match (&file.hides, file.unfinished) {
         (Some(bundle), false) if is_pinned => {
-            format!("hides {bundle}; the next change or `cni-shim heal` puts the entry back")
+            format!(
+                "runs in place of {bundle}; the next change or `cni-shim heal` puts the entry back"
+            )
         }
-        (Some(bundle), false) => format!("hides {bundle}; the next change adopts it, if it works"),
-        (Some(bundle), true) => format!("hides {bundle}; still being written"),
+        (Some(bundle), false) => {
+            format!("runs in place of {bundle}; the next change adopts it, if it works")
+        }
+        (Some(bundle), true) => format!("runs in place of {bundle}; still being written"),
         (None, true) => "temporary, or still being written".into(),
         (None, false) => "left alone".into(),
     };

@@ -7,6 +7,8 @@ tests:
       - {series: 'cni_shim_findings{node="faulty",severity="error"}', values: 1+0x300}
       - {series: 'cni_shim_findings{node="sound",severity="error"}', values: 0+0x300}
       - {series: 'cni_shim_findings{node="sound",severity="warning"}', values: 1+0x300}
+      - {series: 'cni_shim_findings_by_id{node="faulty",id="sync-refused"}', values: 1+0x300}
+      - {series: 'cni_shim_findings_by_id{node="sound",id="link-absolute"}', values: 1+0x300}
       - {series: 'cni_shim_changes_refused_total{node="faulty"}', values: 0+1x300}
       - {series: 'cni_shim_changes_refused_total{node="sound"}', values: 3+0x300}
       - {series: 'cni_shim_plugin_info{node="faulty",bundle="(foreign)"}', values: 1+0x300}
@@ -23,6 +25,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="CniShimPodsWillFail",node="faulty"}', value: 1}
           - {labels: '{alertname="CniShimChangeRefused",node="faulty"}', value: 1}
+          - {labels: '{alertname="CniShimK3sPluginsRefused",node="faulty"}', value: 1}
           - {labels: '{alertname="CniShimPluginOverwritten",node="faulty"}', value: 1}
           - {labels: '{alertname="CniShimHealIncomplete",node="faulty"}', value: 1}
           - {labels: '{alertname="CniShimNodeHeld",node="faulty"}', value: 1}

@@ -65,12 +65,12 @@ fn no_pod_fails_on_a_faulty_upgrade(fault: Fault) {
     };
     wait_for("the refusal", || {
         live_one_pod();
-        k3s_line(&dir).contains("held back")
+        k3s_line(&dir).contains("were refused")
     });
     live_one_pod();
 
-    let ((_, step, words), line) = (fault.symptom(), k3s_line(&dir));
-    assert!(line.contains(step) && line.contains(words), "{line}");
+    let ((_, step, words), status) = (fault.symptom(), dir.run(["status"]));
+    assert!(status.says(step) && status.says(words), "{status:?}");
     assert_nothing_left();
     k3s.assert_only_plugins_ran();
 }
@@ -114,7 +114,7 @@ fn a_refusal_is_reported_and_holds_until_a_sync_or_an_upgrade() {
     assert_eq!(dir.which("bridge"), old_bridge);
 
     dir.run(["sync", "--force"]);
-    assert_eq!(k3s_line(&dir), "followed");
+    assert_eq!(k3s_line(&dir), "its upgrades are followed");
     dir.run(["rollback"]);
     k3s.upgrade(&Release::new("faulty too", Plugins19).with("bridge", Fault::DelFails.write()))
         .unwrap();
@@ -125,7 +125,7 @@ fn a_refusal_is_reported_and_holds_until_a_sync_or_an_upgrade() {
     k3s.upgrade(&mended).unwrap();
     call(&dir);
     assert!(files::same_content(dir.which("bridge"), k3s.bin(&mended).join("cni")));
-    assert_eq!(k3s_line(&dir), "followed");
+    assert_eq!(k3s_line(&dir), "its upgrades are followed");
     assert!(!dir.try_run(["doctor"]).says("sync-refused"));
 }
 
@@ -137,11 +137,14 @@ fn status_says_what_holds_a_release_back() {
     dir.run(["install", portmap.to_str().unwrap(), "--as", "core@1.1.1", "--no-trial"]);
     k3s.upgrade(&new).unwrap();
     dir.run(["sync", "--no-trial"]);
-    assert_eq!(k3s_line(&dir), format!("followed; core@1.1.1 hides portmap of {label}"));
+    assert_eq!(k3s_line(&dir), "its upgrades are followed; core@1.1.1 replaces its portmap");
 
     dir.run(["rollback", "--no-trial"]);
     let line = k3s_line(&dir);
-    assert!(line.starts_with(&format!("{label} is held back by a rollback or `use`")), "{line}");
+    assert!(
+        line.starts_with(&format!("after a rollback or `use`, these are not from {label}")),
+        "{line}"
+    );
     let k3s_status = &dir.json(["status"])["k3s"];
     assert_eq!(k3s_status["held_back"].as_array().unwrap().len(), 6);
     assert_eq!(k3s_status["hidden"], json!({"portmap": "core@1.1.1"}));

@@ -15,6 +15,13 @@ groups:
           severity: warning
         annotations:
           summary: A change of plugins was refused on {{ $labels.node }}. Read the log of its install container.
+      - alert: CniShimK3sPluginsRefused
+        expr: cni_shim_findings_by_id{id="sync-refused"} > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: k3s was upgraded on {{ $labels.node }}, and its plugins were not. Run `cni-shim doctor` there.
       - alert: CniShimPluginOverwritten
         expr: cni_shim_plugin_info{bundle="(foreign)"}
         for: 30m
