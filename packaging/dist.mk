@@ -1,4 +1,4 @@
-# The Makefile's targets for a release. docs/packages.md explains them.
+# The Makefile's targets for a release. docs/contributing.md explains them.
 
 ARCHES ?= x86_64 aarch64
 FOREIGN_ARCHES = $(filter-out $(shell uname -m),$(ARCHES))

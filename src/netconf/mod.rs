@@ -160,6 +160,9 @@ fn follow(files: &mut [ConfFile], caller: &Caller, runtime: &Runtime) {
 }
 
 /// containerd takes the first files, whatever they hold. CRI-O takes the first that works.
+///
+/// CRI-O also skips a file whose only fault is its cniVersion. That file still counts as chosen here,
+/// so that doctor reports an error: pods would silently get another network.
 fn choose(files: &mut [ConfFile], runtime: &Runtime, max_networks: usize) {
     if runtime.kind != Kind::CriO {
         let counts = |file: &&mut ConfFile| runtime.kind != Kind::Unknown || file.network.is_ok();

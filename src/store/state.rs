@@ -42,10 +42,12 @@ pub struct State {
     /// Add-ons that were taken from a k3s release's own `bin`.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub rescued: BTreeSet<PluginName>,
-    /// What k3s's `current` link said at the last sync.
+    /// What k3s's `current` link said at the last sync. In k3s's image, which has no such link, it
+    /// is the size and the Unix time of `/bin/cni`.
     pub k3s_seen: Option<String>,
     /// Calls do not follow k3s.
     pub no_follow: bool,
+    /// The remembered `--conf-dir`.
     pub conf_dir: Option<PathBuf>,
     /// Calls are traced between these two times, so a clock that is set back ends tracing too.
     #[serde(default, skip_serializing_if = "Option::is_none")]

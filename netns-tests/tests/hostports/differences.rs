@@ -1,4 +1,4 @@
-//! Both sides of the differences from Go that `docs/hostports.md` lists.
+//! Both sides of the intended differences from Go. `docs/hostports.md` lists the main ones.
 
 use std::net::Ipv6Addr;
 

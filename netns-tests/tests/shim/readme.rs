@@ -1,6 +1,7 @@
 //! The README's commands work as written, on a k3s node with a live pod, and print what it shows.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use cni_shim_lab::Component::{Containerd2, Native, Plugins11, Plugins19, Shim};
@@ -101,9 +102,21 @@ fn links_between_pages_lead_somewhere() {
     let pages = files::names(&docs).into_iter().map(|name| docs.join(name));
     for page in pages.chain([workspace::root().join("README.md")]) {
         let text = fs::read_to_string(&page).unwrap();
-        for link in text.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next()) {
-            let is_there = link.contains("://") || page.parent().unwrap().join(link).exists();
+        for link in text.split("](").skip(1).filter_map(|rest| rest.split(')').next()) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let is_there = link.contains("://")
+                || target.exists() && (anchor.is_empty() || has_heading(&target, anchor));
             assert!(is_there, "{} links to {link}", page.display());
         }
     }
+}
+
+fn has_heading(page: &Path, anchor: &str) -> bool {
+    let anchor_of = |heading: &str| {
+        let plain = heading.replace(|c: char| !c.is_alphanumeric() && c != ' ' && c != '-', "");
+        plain.trim().to_lowercase().replace(' ', "-")
+    };
+    let text = fs::read_to_string(page).unwrap();
+    text.lines().any(|line| line.starts_with('#') && anchor_of(line) == anchor)
 }

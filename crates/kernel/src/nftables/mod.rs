@@ -1,4 +1,4 @@
-//! The table `inet cni_shim`, over netlink. `docs/hostports.md` shows it as `nft` does.
+//! The table `inet cni_shim`, over netlink. `docs/hostports.md` lists its sets.
 //!
 //! Chains and rules are the same for every pod. All that belongs to an attachment is elements of
 //! hash sets, each with its [`Owner`] as the comment.

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::snapshot::Facts;
 use crate::support::{go, list, native, on_fresh_host};
 
-/// The intended differences in state, each of which is in docs/native.md.
+/// The intended differences in state, which the parent module lists.
 const INTENDED: [&str; 7] = [
     "/ifalias",
     "/num_tx_queues",

@@ -1,5 +1,27 @@
 //! Tables of configurations, good and bad, must come to the same through Go and the native bundle:
 //! results, error codes, links, addresses, routes, sysctls, qdiscs and files.
+//!
+//! `docs/native.md` has the differences that an operator can meet. These smaller ones are intended
+//! too. The native bundle:
+//!
+//! - takes a `CNI_NETNS` that is a plain file, in a DEL, for a namespace that is gone;
+//! - refuses its own namespace before the work, where Go does so after it;
+//! - refuses `%` in an interface's name, which the kernel would treat as a pattern;
+//! - refuses a configuration over 64 MiB, or 256 MiB once parsed, and a container ID of about 4 KiB;
+//! - leaves the spoof-check rules of a pod that Go set up;
+//! - gives loopback's result the shape of the version asked for, where Go's is always 1.0.0;
+//! - passes bridge's CHECK with no IPAM, with a route in another table or with several gateways, and
+//!   when a bridge that is no gateway has taken a new port's MAC;
+//! - keeps IPAM's DNS settings when bridge's `dns` has only empty lists;
+//! - puts both of two IPv4 gateways on the bridge, where Go's second conflicts with its first;
+//! - never lets a gateway bridge take a pod's MAC, even one that someone else made;
+//! - makes the gateway `nodad`, and raises its bridge with `accept_dad=0`, unless `enabledad` is set;
+//! - announces a pod's MAC again once the bridge forwards;
+//! - chooses the MACs of new links itself, and gives the links an alias;
+//! - gives bandwidth's egress filter one redirect, where Go adds a second that is never reached;
+//! - writes a lease as `lease.draft` first, and does not fsync flannel's file;
+//! - marks flannel's file with `cni-shim.addFailed` if it cannot undo a failed ADD;
+//! - adds its own version to the banner, and `cni-shim.checksConfig` to its answer to VERSION.
 
 mod bandwidth;
 mod bridge;

@@ -2,8 +2,11 @@
 //!
 //! The kernel gives an orphan to the nearest ancestor that has asked for orphans, or else to PID 1.
 //! Runtimes neither ask for orphans nor reap them. containerd's shim and conmon, which are the
-//! parents of a pod such as multus's, do both. So the one danger is a PID 1 that is no init: the
-//! runtime itself, or the first process of a container that the runtime was executed into.
+//! parents of a `hostPID` pod such as multus's, do both. So the danger is a PID 1 that is no init:
+//! the runtime itself, or the first process of a container that the runtime was executed into.
+//!
+//! Two cases cannot be detected: an ancestor that asks for orphans and never reaps them, and a PID 1
+//! such as `sleep` that has started the runtime. containerd's shims become zombies there too.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
