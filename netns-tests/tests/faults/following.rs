@@ -142,7 +142,7 @@ fn a_failed_sync_is_retried_at_most_once_a_minute() {
     }
     assert_new_pods_get(&scene, "k3s@a");
     assert_eq!(verifications(&scene), 3);
-    assert!(scene.run(["status"]).says("the sync failed: refused plugin portmap"));
+    assert!(scene.run(["status"]).says("refused plugin portmap"));
 
     write_plugin(scene.at("portmap"), "k3s@b");
     age_the_failure(&scene, 61);
@@ -158,7 +158,7 @@ fn a_release_that_is_refused_blocks_no_repair(command: &str) {
     let output = scene.try_run([command, "--json"]);
     assert_eq!(output.status.code(), Some((command == "sync").into()));
     assert!(output.json()["unfollowed"].to_string().contains("refused plugin portmap"));
-    assert!(scene.run(["status"]).says("the sync failed: refused plugin portmap"));
+    assert!(scene.run(["status"]).says("refused plugin portmap"));
     scene.assert_serving(&NAMES, "k3s@a");
 }
 

@@ -90,7 +90,8 @@ fn a_refusal_is_reported_and_holds_until_a_sync_or_an_upgrade() {
     let length = syslog.recv(&mut record).unwrap();
     let doctor = dir.try_run(["doctor"]).stdout;
     assert!(doctor.contains("sync-refused"), "{doctor}");
-    for text in [String::from_utf8_lossy(&record[..length]).into(), k3s_line(&dir), doctor] {
+    let status = dir.run(["status"]).stdout;
+    for text in [String::from_utf8_lossy(&record[..length]).into(), status, doctor] {
         assert!(text.contains("step \"ADD pod 1\": flannel: out of cheese"), "{text}");
     }
 
@@ -119,7 +120,7 @@ fn a_refusal_is_reported_and_holds_until_a_sync_or_an_upgrade() {
     k3s.upgrade(&Release::new("faulty too", Plugins19).with("bridge", Fault::DelFails.write()))
         .unwrap();
     call(&dir);
-    assert!(k3s_line(&dir).contains("DEL pod 1"));
+    assert!(dir.run(["status"]).says("DEL pod 1"));
 
     let mended = Release::new("mended", Plugins19);
     k3s.upgrade(&mended).unwrap();
