@@ -60,11 +60,13 @@ fn apply_flags(daemon: &Process, runtime: &mut Runtime) {
         let inherited = environment.iter().filter_map(|pair| pair.strip_prefix(&variable));
         if values.is_empty() { inherited.filter(|it| !it.is_empty()).collect() } else { values }
     };
-    if let dirs @ [_, ..] = &given(PLUGIN_DIR)[..] {
-        runtime.bin_dirs = dirs.iter().flat_map(|it| it.split(',')).map(PathBuf::from).collect();
+    let dirs = given(PLUGIN_DIR).into_iter().flat_map(|list| list.split(',')).map(str::trim);
+    let dirs = Vec::from_iter(dirs.filter(|dir| !dir.is_empty()).map(PathBuf::from));
+    if !dirs.is_empty() {
+        runtime.bin_dirs = dirs;
         runtime.setting.flag = Some(PLUGIN_DIR);
     }
-    if let Some(dir) = given("cni-config-dir").pop() {
+    if let Some(dir) = given("cni-config-dir").pop().filter(|dir| !dir.is_empty()) {
         runtime.conf_dir = dir.into();
     }
     if let Some(name) = given("cni-default-network").pop() {

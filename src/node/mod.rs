@@ -14,6 +14,7 @@ pub mod stamp;
 #[cfg(test)]
 pub mod tests;
 
+use std::iter;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -55,16 +56,23 @@ pub fn daemon_dirs() -> Vec<PathBuf> {
 
 /// The directory that the node's plugins are most likely managed in, or should be.
 pub fn likely_stable_dir() -> PathBuf {
-    let Some(runtime) = runtimes(None).into_iter().next() else { return DEFAULT_BIN_DIR.into() };
-    let dirs = || runtime.bin_dirs.iter();
-    if let Some(data_dir) = &runtime.k3s {
+    let runtime = runtimes(None).into_iter().next();
+    let dirs = || runtime.iter().flat_map(|runtime| &runtime.bin_dirs).cloned();
+    if let Some(data_dir) = runtime.as_ref().and_then(|runtime| runtime.k3s.as_ref()) {
         let used = dirs().find(|dir| dir.ends_with("data/cni"));
-        return used.cloned().unwrap_or_else(|| data_dir.join("data/cni"));
+        return used.unwrap_or_else(|| data_dir.join("data/cni"));
     }
-    // What is under /usr belongs to the package manager.
-    let managed = dirs().find(|dir| dir.join(STORE).is_dir());
-    let chosen = managed.or(dirs().find(|dir| !dir.starts_with("/usr"))).or(dirs().next());
-    chosen.cloned().unwrap_or_else(|| DEFAULT_BIN_DIR.into())
+    // k3s's directory may have been taken over before k3s was given another runtime.
+    let of_k3s = iter::once_with(|| Settings::read("k3s", Path::new("/"), &process::daemons()))
+        .filter_map(|settings| Some(settings.data_dir()?.join("data/cni")));
+    let beside_release =
+        || Some(runtime.as_ref()?.versioned_dir()?.ancestors().nth(2)?.join("cni"));
+    (dirs().chain(of_k3s).find(|dir| dir.join(STORE).is_dir()))
+        .or_else(beside_release)
+        // What is under /usr belongs to the package manager.
+        .or_else(|| dirs().find(|dir| !dir.starts_with("/usr")))
+        .or_else(|| dirs().next())
+        .unwrap_or_else(|| DEFAULT_BIN_DIR.into())
 }
 
 /// The node's runtimes, the most relevant first: one that uses `stable_dir`, then a
@@ -137,7 +145,9 @@ fn k3s(data_dir: &Path, settings: &Settings) -> Option<Runtime> {
         // What k3s will write when it starts.
         runtime.bin_dirs = vec![data_dir.join("data/cni")];
         runtime.conf_dir = agent.join("agent/etc/cni/net.d");
-        runtime.assume_bin_dirs("has no configuration yet");
+        if config.try_exists().is_ok() && !settings.has_docker() {
+            runtime.assume_bin_dirs("has no configuration yet");
+        }
     }
     Some(runtime)
 }

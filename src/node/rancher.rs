@@ -137,10 +137,12 @@ impl Settings {
     /// The socket of the runtime that replaces the built-in one. Docker does not count, since it
     /// gets the built-in one's directories.
     pub fn external_runtime(&self) -> Option<&str> {
-        let docker = self.files.iter().rev().find_map(|file| file["docker"].as_bool());
-        let has_docker = docker == Some(true)
-            || self.args.iter().any(|arg| arg == "--docker" || arg == "--docker=true");
-        self.setting("container-runtime-endpoint").filter(|it| !it.is_empty() && !has_docker)
+        self.setting("container-runtime-endpoint").filter(|it| !it.is_empty() && !self.has_docker())
+    }
+
+    pub fn has_docker(&self) -> bool {
+        self.args.iter().any(|arg| arg == "--docker" || arg == "--docker=true")
+            || self.files.iter().rev().find_map(|file| file["docker"].as_bool()) == Some(true)
     }
 
     fn setting(&self, key: &str) -> Option<&str> {

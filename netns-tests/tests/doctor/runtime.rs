@@ -27,7 +27,7 @@ pub fn faults() -> Vec<Fault> {
             format!(
                 r#"{RUN} {CRIO}; cp containerd crio
                 put /etc/crio/crio.conf [crio.network] "plugin_dirs = ['$BIN']"
-                ./crio --cni-plugin-dir /a,/b --cni-plugin-dir=/c </dev/null >/dev/null 2>&1 &
+                ./crio --cni-plugin-dir '/a, /b,' --cni-plugin-dir=/c </dev/null >/dev/null 2>&1 &
                 cat started"#
             ),
         )

@@ -26,6 +26,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(an_upgrade_of_k3ss_image_is_followed).needs([Containerd2]),
         Test::new(a_tab_in_k3ss_config_is_named),
         Test::new(k3s_is_given_another_runtime).needs([Containerd2]),
+        Test::new(k3ss_directory_stays_the_default_for_another_runtime),
         Test::new(an_edit_that_only_containerd_refuses_is_seen).needs([Containerd16]),
         Test::new(on_a_healed_node_containerd_is_asked_once)
             .needs([Containerd2, Program("strace")]),
@@ -183,8 +184,8 @@ fn an_upgrade_of_k3ss_image_is_followed() {
 fn k3s_is_given_another_runtime() {
     let k3s = K3s::install(DEFAULT_DATA_DIR, &Release::new("first", Plugins19));
     let own = k3s.stable_dir();
-    let assumption = own.try_run(["doctor", "--json"]).json()["assumption"].clone();
-    assert!(assumption.as_str().unwrap().contains("has no configuration yet"));
+    let is_guessed = || own.try_run(["doctor"]).says("has no configuration yet");
+    assert!(is_guessed());
 
     drop(Containerd::start_in(Containerd2, k3s.layout(), &k3s_network()));
     let endpoint = "container-runtime-endpoint: unix:///run/containerd/containerd.sock";
@@ -199,6 +200,28 @@ fn k3s_is_given_another_runtime() {
     // With Docker the endpoint is Docker's, and k3s still chooses the directories.
     files::write("/etc/rancher/k3s/config.yaml.d/docker.yaml", "docker: true");
     assert_eq!(with_no_dir(&["status", "--json"]).json()["dir"], json!(own.path()));
+    fs::remove_file(k3s.layout().config).unwrap();
+    assert!(!is_guessed());
+}
+
+fn k3ss_directory_stays_the_default_for_another_runtime() {
+    let k3s = K3s::install(DEFAULT_DATA_DIR, &Release::new("first", Plugins19));
+    files::write(
+        "/etc/rancher/k3s/config.yaml",
+        "container-runtime-endpoint: unix:///run/cri.sock",
+    );
+    let default = || with_no_dir(&["status", "--json"]).json()["dir"].clone();
+    assert_eq!(default(), "/opt/cni/bin");
+
+    let release = k3s.data().join("current/bin");
+    let config =
+        format!("version = 2\nplugins.'io.containerd.grpc.v1.cri'.cni.bin_dir = {release:?}");
+    files::write("/etc/containerd/config.toml", config);
+    assert_eq!(default(), json!(k3s.stable_dir().path()), "an upgrade would replace the other");
+
+    with_no_dir(&["install"]).ok();
+    fs::remove_file("/etc/containerd/config.toml").unwrap();
+    assert_eq!(default(), json!(k3s.stable_dir().path()), "it has the store");
 }
 
 /// TOML 1.1 allows that comma, so the two files give the same tables.
