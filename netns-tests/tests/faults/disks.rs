@@ -68,7 +68,7 @@ fn a_k3s_upgrade_waits_for_the_disk(state: &str) {
     scene.wait_for_sync();
     let status = scene.run(["status"]);
     assert!(
-        status.says(if state == "read-only" { "upgraded" } else { "sync failed" }),
+        status.says(if state == "read-only" { "upgraded" } else { "plugins failed" }),
         "{status:?}"
     );
 
