@@ -1,13 +1,13 @@
-//! The system calls that neither `std` nor `nix` offers safely on every libc.
+//! What neither `std` nor `nix` offers of the operating system: a few system calls, `/proc`, threads.
 
-use std::ffi::{CString, c_int};
-use std::fs::File;
-use std::io;
+use std::ffi::{CString, OsString, c_int};
+use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{io, thread};
 
 use nix::sys::signal::{SigHandler, Signal, signal};
 
@@ -75,9 +75,47 @@ pub fn is_being_written(path: &Path) -> bool {
 
 /// The time since the machine started, which no setting of the clock changes.
 pub fn uptime() -> Duration {
-    let text = std::fs::read_to_string("/proc/uptime").unwrap_or_default();
+    let text = fs::read_to_string("/proc/uptime").unwrap_or_default();
     let seconds = text.split(' ').next().and_then(|seconds| seconds.parse().ok());
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or(Duration::MAX)
+}
+
+/// Runs `work` on each item, in up to `threads` threads, and returns the results that it gives. If
+/// a thread cannot be started, this one does its share.
+pub fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    threads: usize,
+    work: impl Fn(&T) -> Option<R> + Sync,
+) -> Vec<R> {
+    let share = |index| Vec::from_iter(items.iter().skip(index).step_by(threads).filter_map(&work));
+    thread::scope(|scope| {
+        let spawn = |index| thread::Builder::new().spawn_scoped(scope, move || share(index)).ok();
+        let workers = Vec::from_iter((0..threads.min(items.len())).map(spawn));
+        let results = workers.into_iter().enumerate();
+        results
+            .flat_map(|(index, worker)| {
+                worker.and_then(|it| it.join().ok()).unwrap_or_else(|| share(index))
+            })
+            .collect()
+    })
+}
+
+/// The ID and the directory in `/proc` of every process.
+pub fn processes() -> impl Iterator<Item = (u32, PathBuf)> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())))
+}
+
+/// A path as `mountinfo` gives it. There a space, a tab, a newline or a backslash is written as `\`
+/// and three octal digits.
+pub fn mount_point(field: &[u8]) -> PathBuf {
+    let mut parts = field.split(|byte| *byte == b'\\');
+    let mut path = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        path.push(digits.iter().fold(0, |byte: u8, digit| byte << 3 | digit & 7));
+        path.extend(rest);
+    }
+    OsString::from_vec(path).into()
 }
 
 /// Gives `which` its default action. Returns whether it was ignored.
@@ -90,4 +128,14 @@ pub fn default_signal(which: Signal) -> bool {
 pub fn ignore_signal(which: Signal) {
     // SAFETY: as above.
     let _ = unsafe { signal(which, SigHandler::SigIgn) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_a_mount_point_with_a_space_and_a_backslash() {
+        assert_eq!(mount_point(br"/mnt/my\040disk\134"), Path::new(r"/mnt/my disk\"));
+    }
 }

@@ -11,6 +11,7 @@ use super::finding::some_of;
 use super::{Finding, Id, Node};
 use crate::change::mount_flags;
 use crate::names::{BundleId, Digest, PluginName};
+use crate::os;
 use crate::status::Following;
 use crate::store::{Build, Bundle, Depth, State, Store, Table};
 
@@ -141,21 +142,7 @@ pub fn builds(node: &Node) -> Vec<Finding> {
     // Hashing is the largest part of doctor's time.
     let (files, store) = (Vec::from_iter(files.into_values()), &node.store);
     let threads = thread::available_parallelism().map_or(1, |count| count.get().min(4));
-    let share = |index| {
-        Vec::from_iter(
-            files.iter().skip(index).step_by(threads).filter_map(|file| damaged(store, file)),
-        )
-    };
-    thread::scope(|scope| {
-        let spawn = |index| thread::Builder::new().spawn_scoped(scope, move || share(index)).ok();
-        let workers = Vec::from_iter((0..threads).map(spawn));
-        let results = workers.into_iter().enumerate();
-        results
-            .flat_map(|(index, worker)| {
-                worker.and_then(|it| it.join().ok()).unwrap_or_else(|| share(index))
-            })
-            .collect()
-    })
+    os::in_parallel(&files, threads, |file| damaged(store, file))
 }
 
 fn damaged(store: &Store, file: &Stored) -> Option<Finding> {

@@ -4,10 +4,10 @@
 //! and all that a pod without a cache file holds, is then freed piece by piece.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::path::Path;
-use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow};
 use cni_shim_cni::caller::{self, Command, List};
@@ -20,6 +20,7 @@ use super::stand_in::StandIn;
 use super::{Item, Options, RUN_DIR, Subject, holdings, table};
 use crate::catalog::RuleKind;
 use crate::node::libcni::Cached;
+use crate::os;
 use crate::pods::{Backend, Diagnosis, Lease, Owner, Pod, Pods, State};
 
 /// How many pods are freed at once. Plugins spend most of their time waiting for the kernel.
@@ -83,18 +84,11 @@ fn in_parallel(
     pods: &[&Pod],
     work: impl Fn(&Pod) -> Result<()> + Sync,
 ) -> BTreeMap<String, anyhow::Error> {
-    let share = |worker: usize| {
-        let own = pods.iter().skip(worker).step_by(WORKERS).filter(|pod| !pod.has_changed());
-        Vec::from_iter(own.filter_map(|pod| Some((pod.id.container.clone(), work(pod).err()?))))
+    let error = |pod: &&Pod| match pod.has_changed() {
+        true => None,
+        false => Some((pod.id.container.clone(), work(pod).err()?)),
     };
-    thread::scope(|scope| {
-        let spawn = |worker| thread::Builder::new().spawn_scoped(scope, move || share(worker)).ok();
-        let threads = Vec::from_iter((0..WORKERS.min(pods.len())).map(spawn));
-        let finish = |(worker, thread): (usize, Option<thread::ScopedJoinHandle<_>>)| {
-            thread.and_then(|it| it.join().ok()).unwrap_or_else(|| share(worker))
-        };
-        threads.into_iter().enumerate().flat_map(finish).collect()
-    })
+    os::in_parallel(pods, WORKERS, error).into_iter().collect()
 }
 
 /// Sends the DEL of each cached attachment. multus's delegates get one only if multus sent none.

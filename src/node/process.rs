@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::input;
+use crate::os;
 
 pub struct Process {
     /// Its directory in `/proc`.
@@ -44,8 +45,7 @@ pub fn daemons() -> Vec<Process> {
             && belongs_to_node(&fs::read_to_string(dir.join("status")).ok()?);
         wanted.then(|| Process { args: nul_separated(&dir.join("cmdline")), dir, name })
     };
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| daemon(entry.path())).filter(|p| !p.args.is_empty()).collect()
+    os::processes().filter_map(|(_, dir)| daemon(dir)).filter(|p| !p.args.is_empty()).collect()
 }
 
 fn belongs_to_node(status: &str) -> bool {

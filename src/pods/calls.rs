@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use cni_shim_entry::call;
@@ -26,16 +26,10 @@ pub struct Call {
     pub age: Duration,
 }
 
-/// The ID and the directory in `/proc` of every process.
-pub fn processes() -> impl Iterator<Item = (u32, PathBuf)> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())))
-}
-
 /// Only root's processes count, since anybody can set these variables.
 pub fn running() -> Vec<Call> {
     let own = fs::read_link("/proc/self").unwrap_or_default();
-    processes()
+    os::processes()
         .filter(|(_, dir)| dir.file_name() != own.file_name())
         .filter(|(_, dir)| dir.metadata().is_ok_and(|it| it.uid() == 0))
         .filter_map(|(pid, dir)| read(pid, &dir))

@@ -8,7 +8,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::node;
+use crate::{node, os};
 
 /// The inode of the PID namespace that the kernel starts with.
 const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -105,12 +105,7 @@ fn parse(table: &str) -> impl Iterator<Item = Mount<'_>> {
     table.lines().filter_map(|line| {
         let mut fields = line.split(' ').skip(3);
         let (root, point) = (fields.next()?, fields.next()?);
-        let escapes = [(r"\040", " "), (r"\011", "\t"), (r"\012", "\n"), (r"\134", r"\")];
-        let point = match point.contains('\\') {
-            true => escapes.iter().fold(point.to_owned(), |it, (from, to)| it.replace(from, to)),
-            false => point.to_owned(),
-        };
-        Some(Mount { root, point: point.into() })
+        Some(Mount { root, point: os::mount_point(point.as_bytes()) })
     })
 }
 

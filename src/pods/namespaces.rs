@@ -11,8 +11,8 @@ use cni_shim_kernel::netns::Netns;
 use cni_shim_kernel::rtnl::{Link, Rtnl};
 use ipnetwork::IpNetwork;
 
-use super::calls;
 use super::mounts::{Mounts, Witness};
+use crate::os;
 
 /// A namespace other than the node's own.
 #[derive(Default)]
@@ -90,7 +90,7 @@ impl Namespaces {
             };
             reader.found.by_path.insert(path.into(), found);
         }
-        let of_processes = calls::processes().map(|(_, dir)| dir.join("ns/net"));
+        let of_processes = os::processes().map(|(_, dir)| dir.join("ns/net"));
         for path in mounts.all().chain(of_processes) {
             reader.visit(&path);
         }

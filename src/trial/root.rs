@@ -5,10 +5,8 @@
 //! is bound in from the machine.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{OpenOptionsExt, chroot, symlink};
 use std::path::{Component, Path, PathBuf};
 
@@ -156,7 +154,9 @@ fn make_read_only() -> Result<()> {
     }
     // Before Linux 5.12 it takes one call for each mount.
     for line in fs::read("/proc/self/mountinfo")?.split(|byte| *byte == b'\n') {
-        let Some(path) = line.split(|byte| *byte == b' ').nth(4).map(unescape) else { continue };
+        let Some(path) = line.split(|byte| *byte == b' ').nth(4).map(os::mount_point) else {
+            continue;
+        };
         // What cannot be reached from here, a plugin cannot reach either.
         let Ok(mounted) = statvfs(&path) else { continue };
         let kept = MsFlags::from_bits_truncate(mounted.flags().bits())
@@ -169,17 +169,6 @@ fn make_read_only() -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// mountinfo writes a space, a tab, a newline or a backslash as `\` and three octal digits.
-fn unescape(field: &[u8]) -> PathBuf {
-    let mut parts = field.split(|byte| *byte == b'\\');
-    let mut path = parts.next().unwrap_or_default().to_vec();
-    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
-        path.push(digits.iter().fold(0, |byte: u8, digit| byte << 3 | digit & 7));
-        path.extend(rest);
-    }
-    OsString::from_vec(path).into()
 }
 
 fn write(path: &Path, content: &[u8]) -> Result<()> {
@@ -202,14 +191,4 @@ fn change_mount(path: impl AsRef<Path>, flags: MsFlags) -> Result<()> {
     let path = path.as_ref();
     mount(None::<&str>, path, None::<&str>, flags, None::<&str>)
         .with_context(|| format!("cannot change the mount at {}", path.display()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn reads_a_mount_point_with_a_space_and_a_backslash() {
-        assert_eq!(unescape(br"/mnt/my\040disk\134"), Path::new(r"/mnt/my disk\"));
-    }
 }
