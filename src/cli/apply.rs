@@ -40,7 +40,8 @@ pub struct Args {
 /// An item of the declaration, before the node's root is entered.
 pub enum Pending {
     Open(Import),
-    /// Its source is one of the node's files. Their links lead right only in the node's root.
+    /// Its source is one of the node's files. It is opened once the node's root is entered, since
+    /// an absolute link in its path would lead to the wrong file before that.
     OnNode {
         item: Item,
         checksum_file: Option<PathBuf>,

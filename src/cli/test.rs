@@ -78,8 +78,9 @@ fn with_bundle(active: &Builds, id: &BundleId) -> Result<Builds> {
 fn subjects(context: &Context, store: &Store, files: &[&PathBuf]) -> Result<Subjects> {
     let runtime = node::runtime_using(store.dir());
     let (conf_dir, on_node) = context.configurations(store, runtime.as_ref());
+    let cached = node::libcni::delegates();
     let mut subjects =
-        Subjects::of_node(store.dir(), conf_dir.as_deref(), runtime.as_ref(), &on_node);
+        Subjects::of_node(store.dir(), conf_dir.as_deref(), runtime.as_ref(), &on_node, &cached);
     for path in files {
         let found = given::read(path, runtime.as_ref().map(|runtime| runtime.kind));
         let found = found.with_context(|| {

@@ -36,7 +36,7 @@ use self::store::Contents;
 use crate::change;
 use crate::names::PluginName;
 use crate::netconf::{self, ConfFile, Need};
-use crate::node::{self, Runtime};
+use crate::node::{self, Runtime, libcni};
 use crate::pods::{GRACE, delegated_needs};
 use crate::store::Store;
 
@@ -159,7 +159,8 @@ impl Node {
         };
         if node.is_real() {
             let configured = Vec::from_iter(node.needs().map(|(_, need)| need.clone()));
-            node.delegated = delegated_needs(&configured, dir, &node.bin_dirs());
+            node.delegated =
+                delegated_needs(libcni::delegates(), &configured, dir, &node.bin_dirs());
             node.pods = crate::pods::diagnose(store, &configured, GRACE);
         }
         node

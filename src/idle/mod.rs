@@ -39,7 +39,7 @@ pub struct Settings {
 /// Returns after SIGTERM or SIGINT. `say` writes a line to the pod's log.
 pub fn run(settings: Settings, say: fn(&str)) -> Result<()> {
     let mut runner = Runner::new(settings.program, settings.options)?;
-    // With it, the readiness probe need not start containerd each time. All works without it too.
+    // The readiness probe keeps containerd's answer there. If this fails, the probe is only slower.
     let _ = disk::ensure_dir(&run_dir(&settings.root), disk::PRIVATE_DIR);
     let start = |address| {
         let started = Metrics::start(address, &settings.root, say);

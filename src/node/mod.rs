@@ -178,12 +178,12 @@ fn besides_k3s(daemons: &[Process], k3s_has_own: bool) -> Vec<Runtime> {
     found.extend(k0s.and_then(|config| bundled("k0s's containerd", config, "/run/k0s/containerd")));
 
     let default = Path::new("/etc/containerd/config.toml");
+    let k3s_runs_containerd = k3s_has_own && daemons.iter().any(|it| it.name.starts_with("k3s"));
     let mut running = false;
     for daemon in named("containerd") {
         let config = daemon.path_flag(&["config", "c"]);
         // k3s's containerd blanks its arguments too.
-        let has_k3s = daemons.iter().any(|other| other.name.starts_with("k3s"));
-        if config.is_none() && has_k3s && k3s_has_own {
+        if config.is_none() && k3s_runs_containerd {
             continue;
         }
         running = true;

@@ -7,16 +7,21 @@ use cni_shim_cni::json::Fields;
 
 use crate::catalog::{self, Delegates};
 use crate::netconf::{Caller, Need, Network};
-use crate::node::libcni::{self, Cached};
+use crate::node::libcni::Cached;
 
 /// The plugins that multus runs for networks that no file on the node names.
 ///
 /// A NetworkAttachmentDefinition is in the cluster's API, so the pods that use it are the only
-/// sign of it here. `configured` are the needs of the node's own configurations.
-pub fn delegated_needs(configured: &[Need], stable_dir: &Path, bin_dirs: &[PathBuf]) -> Vec<Need> {
+/// sign of it here. `cached` are multus's attachments, and `configured` the needs of the node's own
+/// configurations.
+pub fn delegated_needs(
+    mut cached: Vec<Cached>,
+    configured: &[Need],
+    stable_dir: &Path,
+    bin_dirs: &[PathBuf],
+) -> Vec<Need> {
     let is_configured =
         |name: &str| configured.iter().any(|it| it.config.text("name") == Some(name));
-    let mut cached = libcni::delegates();
     // The directory of namespaces may be hidden from this process, and then its pods all count.
     let is_gone = |netns: &Path| netns.parent().is_some_and(Path::is_dir) && !netns.exists();
     cached.retain(|it| !is_configured(&it.network) && !is_gone(it.pod.netns.as_ref()));

@@ -9,7 +9,8 @@ use serde_json::Value;
 use crate::catalog::{self, Delegates};
 use crate::names::{BundleId, PluginName};
 use crate::netconf::{self, ConfFile, Network, multus};
-use crate::node::{Kind, Runtime, libcni, same_file};
+use crate::node::libcni::Cached;
+use crate::node::{Kind, Runtime, same_file};
 use crate::store::{Build, Bundle, Store, Table};
 
 /// From plugin name to an executable file.
@@ -95,12 +96,13 @@ pub struct Subjects {
 
 impl Subjects {
     /// The `files` of `conf_dir` that the runtime picks, the networks that multus delegates to, and
-    /// those that multus has attached this node's pods to.
+    /// those of `delegates`, which are the attachments that multus has made on this node.
     pub fn of_node(
         stable_dir: &Path,
         conf_dir: Option<&Path>,
         runtime: Option<&Runtime>,
         files: &[ConfFile],
+        delegates: &[Cached],
     ) -> Self {
         let mut subjects = Self {
             all: Vec::new(),
@@ -128,7 +130,7 @@ impl Subjects {
             subjects.add_configuration(network.clone(), &file.path);
         }
         if has_multus {
-            for cached in libcni::delegates() {
+            for cached in delegates {
                 if let Ok(network) = Network::embedded(&cached.config)
                     && !subjects.all.iter().any(|known| known.network.name == network.name)
                 {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::change::snapshot::Snapshot;
 use crate::change::{Options, Request};
 use crate::netconf;
-use crate::node::{self, Runtime};
+use crate::node::{self, Runtime, libcni};
 use crate::pods;
 use crate::store::State;
 use crate::trial::Subjects;
@@ -39,7 +39,8 @@ pub fn read(options: &Options, request: &Request, snapshot: &mut Snapshot) {
         warnings.extend(is_news.then(|| unchecked(dir, error.to_string())));
         Vec::new()
     });
-    configurations.networks = Subjects::of_node(stable, Some(dir), runtime, &files).all;
+    let cached = libcni::delegates();
+    configurations.networks = Subjects::of_node(stable, Some(dir), runtime, &files, &cached).all;
     for file in files {
         match file.network.as_ref().err().or(file.broken_delegate.as_ref()) {
             None => configurations.files.push(file.path),
@@ -55,5 +56,6 @@ pub fn read(options: &Options, request: &Request, snapshot: &mut Snapshot) {
         configurations.needs.extend(file.needs);
     }
     let bin_dirs = runtime.map_or(vec![stable.clone()], |runtime| runtime.bin_dirs.clone());
-    configurations.needs.extend(pods::delegated_needs(&configurations.needs, stable, &bin_dirs));
+    let delegated = pods::delegated_needs(cached, &configurations.needs, stable, &bin_dirs);
+    configurations.needs.extend(delegated);
 }
