@@ -40,6 +40,8 @@ pub enum Component {
     Upstream(&'static str),
     /// A program on `PATH`.
     Program(&'static str),
+    /// A device of the machine, by its path.
+    Device(&'static str),
 }
 
 impl Component {
@@ -77,6 +79,7 @@ impl Component {
                     .map(|dir| dir.join(name))
                     .find(|path| path.is_file());
             }
+            Self::Device(path) => path.into(),
             Self::Shim => env::var_os(SHIM)?.into(),
             Self::Native => env::var_os(NATIVE)?.into(),
             Self::Kernel => {
@@ -93,6 +96,7 @@ impl Component {
         match self {
             Self::Upstream(_) => format!("needs {self} in the directory CNI_SHIM_UPSTREAM"),
             Self::Program(_) => format!("needs {self} on PATH"),
+            Self::Device(_) => format!("needs the device {self}"),
             Self::Shim => format!("{SHIM} names no file"),
             Self::Native => format!("{NATIVE} names no file"),
             Self::Kernel => format!("needs {self}: run `make kernel-test`"),
@@ -117,7 +121,7 @@ impl fmt::Display for Component {
             Self::Multicall => "lab-multicall",
             Self::Kernel => "a virtual machine",
             Self::Dist => "dist/",
-            Self::Upstream(name) | Self::Program(name) => name,
+            Self::Upstream(name) | Self::Program(name) | Self::Device(name) => name,
         })
     }
 }

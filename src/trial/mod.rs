@@ -4,6 +4,7 @@
 //! under a [`root`] of their own. Nothing here knows of changes, or writes to the real node.
 
 mod expected;
+mod mounts;
 mod report;
 mod root;
 mod sandbox;
@@ -14,7 +15,6 @@ mod subject;
 mod traffic;
 
 use std::env;
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -119,18 +119,21 @@ fn perform(script: &Script, stable_dir: &Path) -> Result<Vec<Step>, Stopped> {
         return Ok(Vec::new());
     }
     let uplink = Uplink::like_real(script.expected.master.as_deref());
-    let env = [("PATH".into(), program_path(stable_dir)), ("TMPDIR".into(), "/run".into())];
-    sandbox::run(|| steps::take(script, &uplink, &env))
+    let program_dirs = program_dirs(stable_dir);
+    let path = env::join_paths(&program_dirs).unwrap_or_else(|_| STANDARD_PATH.into());
+    let env = [("PATH".into(), path), ("TMPDIR".into(), "/run".into())];
+    sandbox::run(|| {
+        script.root.enter(&program_dirs)?;
+        steps::take(script, &uplink, &env)
+    })
 }
 
 /// Where plugins find `iptables` and `nft`: in the runtime's `PATH`, in the usual places, or among
 /// those that k3s brings. Links are resolved, as NixOS's lead through `/run`.
-fn program_path(stable_dir: &Path) -> OsString {
+fn program_dirs(stable_dir: &Path) -> Vec<PathBuf> {
     let runtimes = node::runtime_variable("PATH").unwrap_or_default();
     let k3s = K3s::beside(stable_dir).and_then(|k3s| k3s.release());
     let dirs = env::split_paths(&runtimes).chain(env::split_paths(STANDARD_PATH));
     let dirs = dirs.chain(k3s.map(|release| release.bin.join("aux")));
-    let dirs: Vec<PathBuf> =
-        dirs.filter(|dir| dir.is_absolute()).map(|dir| os::real_path(&dir)).collect();
-    env::join_paths(dirs).unwrap_or_else(|_| STANDARD_PATH.into())
+    dirs.filter(|dir| dir.is_absolute()).map(|dir| os::real_path(&dir)).collect()
 }

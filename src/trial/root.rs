@@ -11,10 +11,9 @@ use std::os::unix::fs::{OpenOptionsExt, chroot, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
-use nix::sys::statvfs::statvfs;
 
+use super::mounts;
 use crate::os;
 
 /// Where the new root is put together. Every machine has it, and the new root gets its own.
@@ -37,7 +36,8 @@ pub struct Root {
 
 impl Root {
     /// Makes this the root of the process, which must have mount and PID namespaces of its own.
-    pub fn enter(&self) -> Result<()> {
+    /// Plugins will run other programs from `program_dirs`.
+    pub fn enter(&self, program_dirs: &[PathBuf]) -> Result<()> {
         let mut dirs = Vec::from(ALWAYS_PRIVATE.map(|dir| os::real_path(dir.as_ref())));
         // The machine's links count, except where they are hidden.
         let always = dirs.clone();
@@ -48,8 +48,8 @@ impl Root {
         dirs.extend(self.private.iter().map(|dir| resolve(dir)));
         let files: Vec<_> = self.files.keys().map(|path| resolve(path)).collect();
 
-        change_mount("/", MsFlags::MS_REC | MsFlags::MS_PRIVATE)?;
-        make_read_only().context("cannot make the machine's files read-only")?;
+        let needed = self.bound.values().chain(program_dirs).map(PathBuf::as_path);
+        mounts::make_read_only(&Vec::from_iter(needed))?;
         // The size bounds what a plugin can write.
         mount_new("tmpfs", Path::new(WORKSHOP), MsFlags::empty(), "size=16m,mode=755")?;
         mirror(Path::new("/"), &[&dirs[..], &files].concat())?;
@@ -121,52 +121,10 @@ fn mount_kernel_files() -> Result<()> {
     mount_new("sysfs", Path::new("/sys"), MsFlags::MS_RDONLY, "")?;
     mount_new("proc", Path::new("/proc"), MsFlags::empty(), "")?;
     bind(Path::new("/proc/sys/net"), Path::new("/proc/sys/net"))?;
-    change_mount("/proc", MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY)?;
+    mounts::change("/proc", MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY)?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (number, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
         symlink(format!("fd/{number}"), Path::new("/dev").join(name))?;
-    }
-    Ok(())
-}
-
-/// Makes every mount of this namespace read-only. The machine's own mounts stay as they are.
-fn make_read_only() -> Result<()> {
-    let change = libc::mount_attr {
-        attr_set: libc::MOUNT_ATTR_RDONLY,
-        attr_clr: 0,
-        propagation: 0,
-        userns_fd: 0,
-    };
-    let (path, size) = (c"/".as_ptr(), size_of_val(&change));
-    // SAFETY: the path is a C string, and `change` has the given size. Both outlive the call.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            libc::AT_FDCWD,
-            path,
-            libc::AT_RECURSIVE,
-            &change,
-            size,
-        )
-    };
-    if result == 0 {
-        return Ok(());
-    }
-    // Before Linux 5.12 it takes one call for each mount.
-    for line in fs::read("/proc/self/mountinfo")?.split(|byte| *byte == b'\n') {
-        let Some(path) = line.split(|byte| *byte == b' ').nth(4).map(os::mount_point) else {
-            continue;
-        };
-        // What cannot be reached from here, a plugin cannot reach either.
-        let Ok(mounted) = statvfs(&path) else { continue };
-        let kept = MsFlags::from_bits_truncate(mounted.flags().bits())
-            & (MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC);
-        let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY | kept;
-        match change_mount(&path, flags) {
-            // Another mount hides this one.
-            Err(error) if error.downcast_ref() == Some(&Errno::EINVAL) => {}
-            changed => changed?,
-        }
     }
     Ok(())
 }
@@ -185,10 +143,4 @@ fn bind(source: &Path, target: &Path) -> Result<()> {
 fn mount_new(kind: &str, target: &Path, flags: MsFlags, options: &str) -> Result<()> {
     mount(Some("trial"), target, Some(kind), flags, Some(options))
         .with_context(|| format!("cannot mount a {kind}"))
-}
-
-fn change_mount(path: impl AsRef<Path>, flags: MsFlags) -> Result<()> {
-    let path = path.as_ref();
-    mount(None::<&str>, path, None::<&str>, flags, None::<&str>)
-        .with_context(|| format!("cannot change the mount at {}", path.display()))
 }

@@ -32,9 +32,8 @@ const NODE_PORT: u16 = 9000;
 const LAN_PORT: u16 = 9001;
 const FIRST_POD_PORT: u16 = 9002;
 
-/// Sets the throwaway node up, and takes the steps. An error means that no plugin has run.
+/// Sets the throwaway node's network up, and takes the steps. An error means that no plugin has run.
 pub fn take(script: &Script, uplink: &Uplink, env: &[(OsString, OsString)]) -> Result<Vec<Step>> {
-    script.root.enter()?;
     let expected = &script.expected;
     let (node, lan) = (Host::node(NODE_PORT)?, Host::create("lan", LAN_PORT)?);
     if expected.role != Some(Role::Loopback) {

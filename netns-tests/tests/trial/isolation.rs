@@ -1,18 +1,25 @@
 //! A trial leaves the node as it was, and reaches nothing on it.
 
-use std::fs;
-use std::io::ErrorKind;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixListener;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
 
-use cni_shim_lab::Component::Plugins19;
+use cni_shim_lab::Component::{Device, Plugins19, Program, Shim};
+use cni_shim_lab::guest;
 use cni_shim_lab::traffic::{self, NODE, Protocol::Tcp, Server, reach};
-use cni_shim_lab::{Guest, Netns, StableDir, Test, files, network, sh, try_sh, wait_for};
+use cni_shim_lab::{Guest, Netns, Run, StableDir, Test, files, network, sh, try_sh, wait_for};
+use nix::mount::{MsFlags, mount};
 use serde_json::json;
 
 use crate::configs;
 use crate::support::*;
+
+const FUSE: &str = "/dev/fuse";
 
 pub fn tests() -> Vec<Test> {
     let tests = [
@@ -22,6 +29,8 @@ pub fn tests() -> Vec<Test> {
         // Before Linux 5.12 the files are made read-only in another way.
         Test::new(a_plugin_cannot_write_to_the_node_or_outlive_the_trial).in_guest(Guest::new()),
         Test::new(daemons_and_the_api_receive_nothing),
+        Test::new(a_mount_that_hangs_is_not_touched).needs([Device(FUSE), Program("strace")]),
+        Test::new(a_mount_that_hangs_is_not_touched).in_guest(Guest::new()),
     ];
     tests.map(on_node).into()
 }
@@ -158,4 +167,61 @@ fn daemons_and_the_api_receive_nothing() {
     // Outside a trial the same plugin reaches all three.
     dir.caller().call("ADD", &json!({"type": "calico"}), &Default::default()).ok();
     assert_eq!(accepted(), [true; 3]);
+}
+
+/// Mounts a FUSE file system that serves nothing. The first request, which would hang on a dead
+/// server, is reported and ends the connection, so that a test fails at once.
+fn mount_dead_fuse(path: &str) -> Receiver<()> {
+    let mut device = File::options().read(true).write(true).open(FUSE).unwrap();
+    let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", device.as_raw_fd());
+    mount(Some("dead"), path, Some("fuse.dead"), MsFlags::empty(), Some(&*options)).unwrap();
+
+    // The answer to INIT: its length, no error, the request's ID, protocol 7.22, and no options.
+    let mut request = vec![0; 1 << 17];
+    assert!(device.read(&mut request).unwrap() >= 16);
+    let [length, major, minor] = [40, 7, 22].map(u32::to_ne_bytes);
+    let answer = [&length[..], &[0; 4], &request[8..16], &major, &minor, &[0; 16]].concat();
+    device.write_all(&answer).unwrap();
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || device.read(&mut request).map(|_| sender.send(())));
+    receiver
+}
+
+fn a_mount_that_hangs_is_not_touched() {
+    let mut config = network::bridge_chain("1.0.0");
+    config["plugins"].as_array_mut().unwrap().truncate(1);
+    let dir = node(&config);
+    if guest::is_inside() {
+        sh("modprobe fuse");
+    }
+    // The path of one mount leads through a dead one, and another's name is not UTF-8. Nor do the
+    // flags of a mount that is hidden pass to the one on top of it.
+    sh(r#"for dir in /opt/dead/below /opt/covered "$(printf '/opt/a \377')"; do
+              mkdir -p "$dir"; mount -t tmpfs -o noexec none "$dir"
+          done
+          mkdir /var/lib/dead"#);
+    let dead = ["/opt/dead", "/opt/dead", "/var/lib/dead", "/opt/covered"].map(mount_dead_fuse);
+    mount(Some("none"), "/opt/covered", Some("tmpfs"), MsFlags::empty(), None::<&str>).unwrap();
+    files::copy_program(Plugins19.path().join("host-local"), "/opt/covered/host-local");
+    let body = r#"for dir in /opt /opt/covered /opt/a\ *; do touch "$dir/stray" && exit 1; done
+                  exec /opt/covered/host-local"#;
+    write_plugin(dir.path().join("host-local"), body);
+
+    let mut commands = vec![dir.command(["test"])];
+    if !guest::is_inside() {
+        // Before Linux 5.12 there is no mount_setattr.
+        let mut old = Command::new("strace");
+        old.args(["-fo/tmp/trace", "--seccomp-bpf", "--trace=mount_setattr"]);
+        old.arg("--inject=mount_setattr:error=ENOSYS").arg(Shim.path()).arg("test");
+        commands.push(old);
+    }
+    for mut command in commands {
+        let output = command.run();
+        assert!(dead.iter().all(|requests| requests.try_recv().is_err()), "touched: {output:?}");
+        assert!(output.ok().says("no lease left"));
+    }
+    assert!(guest::is_inside() || sh("cat /tmp/trace").contains("INJECTED"));
+
+    // The node still has the mount, and a request to it is noticed.
+    assert!(!try_sh("stat -f /opt/dead").success() && dead[1].try_recv().is_ok());
 }
