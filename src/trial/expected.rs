@@ -6,6 +6,7 @@ use cni_shim_cni::parse_cidr;
 use cni_shim_kernel::nftables::Family;
 use serde_json::Value;
 
+use super::offer::Offer;
 use super::stand_in::{POD_CIDR_IPV4, POD_CIDR_IPV6};
 use crate::catalog::{self, Role};
 use crate::netconf::Fields;
@@ -28,8 +29,8 @@ pub struct Expected {
     pub ipam: Option<String>,
     /// A pod gets an address of each of these.
     pub families: BTreeSet<Family>,
-    /// The configuration leaves the addresses to the runtime, which passes this capability.
-    pub addresses_from: Option<&'static str>,
+    /// The configuration leaves the addresses to the runtime, which passes these.
+    pub offer: Option<Offer>,
     /// There is an address, or room on the uplink, for one pod only.
     pub is_single: bool,
     pub gateway: Gateway,
@@ -129,7 +130,9 @@ impl Expected {
         let mut configured = BTreeSet::new();
         add_families(ipam, &mut configured);
         if configured.is_empty() {
-            self.addresses_from = Some(if has_ranges { "ipRanges" } else { "ips" });
+            let offer = Offer::new(ipam.list("routes"), has_ranges);
+            self.families.clone_from(&offer.families);
+            self.offer = Some(offer);
         }
     }
 }

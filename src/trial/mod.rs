@@ -5,6 +5,8 @@
 
 mod expected;
 mod mounts;
+mod offer;
+mod pod;
 mod report;
 mod root;
 mod sandbox;

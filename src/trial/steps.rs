@@ -1,7 +1,6 @@
 //! The steps of a trial. All of this runs on the throwaway node.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
@@ -13,12 +12,13 @@ use cni_shim_cni::{IpConfig, Outcome, Version};
 use cni_shim_kernel::nftables::Family;
 use cni_shim_kernel::rtnl::Rtnl;
 use ipnetwork::IpNetwork;
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
 use super::expected::{Expected, Gateway};
+use super::pod::{HOST_PORT, TrialPod, name_of};
 use super::report::Step;
 use super::script::{self, Script};
-use super::stand_in::{self, PODS, Subnet, Uplink};
+use super::stand_in::{self, PODS, Uplink};
 use super::traffic::{Host, Patience};
 use crate::catalog::Role;
 
@@ -27,10 +27,8 @@ const CALL_LIMIT: Duration = Duration::from_secs(15);
 /// How long the kernel may take to bring a link up, to find a neighbour, or to remove a link.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-const HOST_PORT: u16 = 8080;
 const NODE_PORT: u16 = 9000;
 const LAN_PORT: u16 = 9001;
-const FIRST_POD_PORT: u16 = 9002;
 
 /// Sets the throwaway node's network up, and takes the steps. An error means that no plugin has run.
 pub fn take(script: &Script, uplink: &Uplink, env: &[(OsString, OsString)]) -> Result<Vec<Step>> {
@@ -76,100 +74,6 @@ pub fn take(script: &Script, uplink: &Uplink, env: &[(OsString, OsString)]) -> R
     });
     run.look_for_leftovers(&pods);
     Ok(run.steps)
-}
-
-struct TrialPod {
-    label: String,
-    host: Host,
-    call: Pod,
-    has_host_port: bool,
-    has_limits: bool,
-    /// Its veth on the node, if the trial connects it.
-    veth: String,
-    /// The result of its ADD, as the last plugin printed it and as it reads.
-    result: Value,
-    outcome: Outcome,
-    /// The addresses of the result that its interface really has.
-    ips: Vec<IpConfig>,
-    /// Its links on the node, each with the first plugin that listed it.
-    node_links: BTreeMap<String, String>,
-}
-
-impl TrialPod {
-    /// The first pod has a hostPort and the last has bandwidth limits. So on a node that can do
-    /// only one of the two, one pod still takes the trial.
-    fn new(index: usize, count: usize, expected: &Expected) -> Result<Self> {
-        let (id, has_host_port, has_limits) = (PODS[index], index == 0, index + 1 == count);
-        let host = Host::create(&format!("pod{}", index + 1), FIRST_POD_PORT + index as u16)?;
-        // The keys and the burst are containerd's.
-        let mut capability_args = Map::new();
-        if has_host_port {
-            let mapping = json!({"HostPort": HOST_PORT, "ContainerPort": host.port, "Protocol": "tcp", "HostIP": ""});
-            capability_args.insert("portMappings".into(), json!([mapping]));
-        }
-        if has_limits {
-            let (rate, burst) = (100_000_000, u32::MAX);
-            let limits = json!({"IngressRate": rate, "IngressBurst": burst, "EgressRate": rate, "EgressBurst": burst});
-            capability_args.insert("bandwidth".into(), limits);
-        }
-        if let Some(capability) = expected.addresses_from {
-            let address = |host| Subnet::Pods.address(Family::V4, host).to_string();
-            let offer = if capability == "ips" {
-                json!(address(2))
-            } else {
-                json!([{"subnet": address(0)}])
-            };
-            capability_args.insert(capability.into(), json!([offer]));
-        }
-        let args = [
-            ("IgnoreUnknown", "1"),
-            ("K8S_POD_NAMESPACE", "cni-shim"),
-            ("K8S_POD_NAME", id),
-            ("K8S_POD_INFRA_CONTAINER_ID", id),
-        ];
-        let call = Pod {
-            container_id: id.into(),
-            netns: host.path.clone(),
-            ifname: if expected.role == Some(Role::Loopback) { "lo" } else { "eth0" }.into(),
-            args: args.map(|(key, value)| (key.into(), value.into())).into(),
-            capability_args,
-        };
-        let (label, veth) = (format!("pod {}", index + 1), format!("trial-pod{}", index + 1));
-        Ok(Self {
-            label,
-            host,
-            call,
-            has_host_port,
-            has_limits,
-            veth,
-            result: Value::Null,
-            outcome: Outcome::default(),
-            ips: Vec::new(),
-            node_links: BTreeMap::new(),
-        })
-    }
-
-    fn ip(&self, family: Family) -> Option<&IpConfig> {
-        self.ips.iter().find(|ip| Family::of(ip.address.ip()) == family)
-    }
-
-    /// Fills `ips` in, and fails unless they have every family that is expected.
-    fn find_addresses(&mut self, expected: &Expected) -> Result<()> {
-        let (pod, ifname) = (self.host.netns.enter(Rtnl::open)?, &self.call.ifname);
-        let link = pod.link_by_name(ifname)?.with_context(|| format!("the pod has no {ifname}"))?;
-        let present = pod.addresses(&link)?;
-        let is_present = |address: IpNetwork| present.iter().any(|it| it.cidr.ip() == address.ip());
-        let claimed = Vec::from_iter(self.outcome.addresses_of(ifname));
-        self.ips = self.outcome.ips.clone();
-        self.ips.retain(|ip| claimed.contains(&ip.address) && is_present(ip.address));
-        if let Some(address) = claimed.into_iter().find(|address| !is_present(*address)) {
-            bail!("the result has {address}, and the pod's {ifname} has not");
-        }
-        for family in expected.families.iter().copied() {
-            ensure!(self.ip(family).is_some(), "the result has no {} address", name_of(family));
-        }
-        Ok(())
-    }
 }
 
 struct Run<'a> {
@@ -356,7 +260,7 @@ impl Run<'_> {
             // The kernel removes a link a moment after it is asked to.
             run.patience.retry(|_| {
                 for pod in pods {
-                    if let Some((link, maker)) = link_left(pod)? {
+                    if let Some((link, maker)) = pod.link_left()? {
                         run.suspect = maker.unwrap_or(&expected.connector).clone();
                         bail!("{link} is still there after DEL");
                     }
@@ -403,26 +307,4 @@ fn ensure_no_files(dir: &Path, pods: &[TrialPod]) -> Result<()> {
         ensure!(!pods.iter().any(is_its), "{} is still there after DEL", path.display());
     }
     Ok(())
-}
-
-/// A link of `pod` that is still there, and for a link on the node the plugin that made it.
-fn link_left(pod: &TrialPod) -> Result<Option<(&String, Option<&String>)>> {
-    let (node, own) = (Rtnl::open()?, pod.host.netns.enter(Rtnl::open)?);
-    if own.link_by_name(&pod.call.ifname)?.is_some() {
-        return Ok(Some((&pod.call.ifname, None)));
-    }
-    for (name, maker) in &pod.node_links {
-        // A bridge is shared by all pods, and stays.
-        if node.link_by_name(name)?.is_some_and(|link| link.kind != "bridge") {
-            return Ok(Some((name, Some(maker))));
-        }
-    }
-    Ok(None)
-}
-
-fn name_of(family: Family) -> &'static str {
-    match family {
-        Family::V4 => "IPv4",
-        Family::V6 => "IPv6",
-    }
 }

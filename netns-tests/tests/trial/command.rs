@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_bad_configuration_fails_in_the_plugins_words),
         Test::new(tries_definitions_with_stand_ins),
         Test::new(expects_only_what_the_configuration_promises),
+        Test::new(a_pod_that_brings_its_address_can_reach_the_routes_gateways),
         Test::new(tries_the_delegates_of_multus),
         Test::new(follows_the_meta_plugin_form),
         Test::new(runs_before_flannel_has_a_subnet),
@@ -182,6 +183,35 @@ fn expects_only_what_the_configuration_promises() {
         assert!(passed_steps(tried(&report, name)).contains(&"no link left"), "{name}");
     }
     assert_eq!(tried(&report, "node-rules")["not_tried"].as_array().unwrap().len(), 2);
+}
+
+fn a_pod_that_brings_its_address_can_reach_the_routes_gateways() {
+    let dir = node(&network::bridge_chain("1.0.0"));
+    add_go_plugins(&["macvlan", "static"]);
+    let via = |dst: &str, gw: &str| json!({"dst": dst, "gw": gw});
+    let (ipv4, ipv6) = (via("0.0.0.0/0", "192.168.1.1"), via("::/0", "2001:db8:1::1"));
+    let crowded = [via("10.1.0.0/16", "192.168.1.2"), via("10.2.0.0/16", "192.168.1.4")];
+    let networks = [
+        ("ipv4", "static", json!([ipv4])),
+        ("ipv6", "static", json!([ipv6])),
+        ("link-local", "static", json!([via("::/0", "fe80::1")])),
+        ("crowded", "static", json!(crowded)),
+        ("two-subnets", "static", json!([ipv4, via("10.1.0.0/16", "172.16.0.255")])),
+        ("ranges", "host-local", json!([crowded[0], crowded[1], ipv6])),
+    ];
+    let definitions = networks.iter().map(|(name, ipam, routes)| {
+        let capabilities = json!({"ips": *ipam == "static", "ipRanges": *ipam != "static"});
+        let ipam = json!({"type": ipam, "routes": routes});
+        let config = json!({"cniVersion": "0.3.1", "type": "macvlan", "capabilities": capabilities, "ipam": ipam});
+        definition(name, config)
+    });
+
+    let output = dir.command(["test", "-", "--json"]).run_with(String::from_iter(definitions));
+    let report = output.ok().json();
+    for (name, ..) in networks {
+        assert!(passed_steps(tried(&report, name)).contains(&"address of pod 1"), "{name}");
+    }
+    assert!(passed_steps(tried(&report, "ranges")).contains(&"pod 1 to pod 2 (IPv6)"));
 }
 
 fn tries_the_delegates_of_multus() {
