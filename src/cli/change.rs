@@ -278,7 +278,7 @@ fn describe_pruning(pruning: &Pruning) -> Option<String> {
     (!pruning.is_empty()).then(|| text::list(all))
 }
 
-fn capitalised(sentence: &str) -> String {
+pub(super) fn capitalised(sentence: &str) -> String {
     let mut chars = sentence.chars();
     chars.next().map(|first| first.to_ascii_uppercase()).into_iter().chain(chars).collect()
 }

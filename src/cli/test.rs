@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::Serialize;
 
+use super::change::capitalised;
 use super::{Context, Exit, Report};
 use crate::names::{BundleId, PluginName};
 use crate::netconf::given;
@@ -50,7 +51,7 @@ pub fn run(context: &Context, Args { operands }: Args) -> Result<Exit> {
         bail!("cannot make a trial: {reason}");
     }
     let passed = subjects.unreadable.is_empty()
-        && networks.iter().flat_map(|it| &it.steps).all(|step| step.result == Verdict::Passed);
+        && networks.iter().flat_map(|it| &it.steps).all(|step| !step.has_failed());
     let dir = store.dir().into();
     context.show(&Tested { dir, bundle, passed, networks, invalid: subjects.unreadable })?;
     Ok(if passed { Exit::Done } else { Exit::Failed })
@@ -122,19 +123,17 @@ impl Report for Tested {
             lines.push(format!("  tried:     {}", text::list(&tried.plugins)));
             lines.extend(tried.not_tried.iter().map(|what| format!("  not tried: {what}")));
             lines.extend(tried.steps.iter().map(step_line));
+            lines.extend(tried.failed_once.iter().filter_map(|step| {
+                Some(format!("  failed once: {}: {}", step.step, step.fault()?))
+            }));
         }
         lines.push(String::new());
         lines.extend(self.invalid.iter().map(|reason| format!("Invalid: {reason}")));
         let steps = || self.networks.iter().flat_map(|tried| &tried.steps);
-        let failed = steps().filter(|step| step.result != Verdict::Passed).count();
-        let all = text::count(steps().count(), "step");
-        lines.push(match failed {
-            0 if self.passed => format!("Passed {all}"),
-            0 => format!(
-                "Failed: {} cannot be read",
-                text::count(self.invalid.len(), "configuration")
-            ),
-            _ => format!("Failed {failed} of {all}"),
+        lines.push(if self.invalid.is_empty() || steps().any(Step::has_failed) {
+            capitalised(&trial::summary(steps()))
+        } else {
+            format!("Failed: {} cannot be read", text::count(self.invalid.len(), "configuration"))
         });
         lines
     }
@@ -143,6 +142,7 @@ impl Report for Tested {
 fn step_line(step: &Step) -> String {
     let (mark, remark) = match step.result {
         Verdict::Passed => ("ok", ""),
+        Verdict::Harmless => ("note", ""),
         Verdict::Failed => ("FAILED", ""),
         Verdict::Regressed => ("FAILED", " (the active builds pass)"),
     };

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use cni_shim_kernel::process::STANDARD_PATH;
 
-pub use self::report::{Step, Trial, Tried, Verdict};
+pub use self::report::{Step, Trial, Tried, Verdict, summary};
 use self::sandbox::Stopped;
 use self::script::Script;
 use self::stand_in::Uplink;
@@ -30,6 +30,9 @@ pub use self::stand_in::{IPAM_FLAG, serve_ipam};
 pub use self::subject::{Builds, Subject, Subjects};
 use crate::k3s::K3s;
 use crate::{node, os, text};
+
+/// A candidate that fails once where the active builds pass must then pass this many runs in a row.
+const RETRIES: usize = 6;
 
 /// Which networks take the trial.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,7 +59,10 @@ pub fn run(subjects: &[Subject], candidate: &Builds, active: &Builds, scope: Sco
             .extend(missing.filter(|it| scope == Scope::All || it.result == Verdict::Regressed));
         if scope == Scope::All || !tried.changed.is_disjoint(&tried.plugins) {
             match compare(&new, &old, &candidate.stable_dir) {
-                Ok(steps) => tried.steps.extend(steps),
+                Ok((steps, failed_once)) => {
+                    tried.steps.extend(steps);
+                    tried.failed_once = failed_once;
+                }
                 Err(Stopped::Unavailable(why)) => return Trial { unavailable: Some(why), ..trial },
                 Err(Stopped::Aborted(why)) => return Trial { aborted: Some(why), ..trial },
             }
@@ -82,6 +88,7 @@ fn describe(subject: &Subject, new: &Script, old: &Script) -> Tried {
         plugins: plugins.filter(|_| new.can_run()).collect(),
         changed: changed.chain(&new.missing - &old.missing).collect(),
         steps: Vec::new(),
+        failed_once: None,
         not_tried,
     }
 }
@@ -97,23 +104,40 @@ fn find_plugins(new: &Script, old: &Script) -> Option<Step> {
     Some(step)
 }
 
-fn compare(new: &Script, old: &Script, stable_dir: &Path) -> Result<Vec<Step>, Stopped> {
-    let steps = perform(new, stable_dir)?;
-    if steps.iter().all(|step| step.result == Verdict::Passed) || new.programs == old.programs {
-        return Ok(steps);
+/// Returns the steps of the candidate's last run, and a step that failed in its first run only.
+fn compare(
+    new: &Script,
+    old: &Script,
+    stable_dir: &Path,
+) -> Result<(Vec<Step>, Option<Step>), Stopped> {
+    let mut steps = perform(new, stable_dir)?;
+    if !steps.iter().any(Step::has_failed) || new.programs == old.programs {
+        return Ok((steps, None));
     }
     // The candidate has failed, so from here on a trial that cannot run does not let it through.
     let again = |script| perform(script, stable_dir).map_err(|it| Stopped::Aborted(it.reason()));
-    let control = again(old)?;
-    if !steps.iter().any(|step| step.is_worse_than(&control)) {
-        return Ok(steps);
+    let first_worse = |control: &[Step]| steps.iter().find(|it| it.is_worse_than(control)).cloned();
+    // A moment of heavy load must neither excuse a release nor refuse one. So a failure has to show
+    // twice, in the active builds as in the candidate.
+    let mut control = again(old)?;
+    if first_worse(&control).is_none() {
+        control = again(old)?;
     }
-    // A moment of heavy load must not refuse a release, so a regression has to show twice.
-    let mut steps = again(new)?;
-    for step in steps.iter_mut().filter(|step| step.is_worse_than(&control)) {
-        step.result = Verdict::Regressed;
+    let Some(mut first) = first_worse(&control) else { return Ok((steps, None)) };
+    for run in 2..=1 + RETRIES {
+        steps = again(new)?;
+        for step in steps.iter_mut().filter(|step| step.is_worse_than(&control)) {
+            step.result = Verdict::Regressed;
+            if run > 2 {
+                step.notes.push(format!("the trial failed 2 of {run} runs"));
+            }
+        }
+        if steps.iter().any(|step| step.result == Verdict::Regressed) {
+            return Ok((steps, None));
+        }
     }
-    Ok(steps)
+    first.notes.push(format!("the trial failed 1 of {} runs", 1 + RETRIES));
+    Ok((steps, Some(first)))
 }
 
 fn perform(script: &Script, stable_dir: &Path) -> Result<Vec<Step>, Stopped> {

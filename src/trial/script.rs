@@ -14,7 +14,7 @@ use super::stand_in;
 use super::subject::{Builds, Programs, Subject};
 use crate::catalog::{self, Delegates, Plugin, Role};
 use crate::netconf::{self, Fields, flannel};
-use crate::node::input;
+use crate::node::{Kind, input};
 
 /// What flannel's daemon writes on the first node of a cluster with k3s's defaults.
 const SUBNET_FILE: &str = "FLANNEL_NETWORK=10.42.0.0/16\nFLANNEL_SUBNET=10.42.0.1/24\n\
@@ -28,7 +28,7 @@ pub struct Script {
     /// The network's own first plugin does not run. The first of `list` is then an IPAM plugin,
     /// and the trial connects the pod itself.
     pub is_wired_by_trial: bool,
-    pub is_checked_by_runtime: bool,
+    pub runtime: Kind,
     pub expected: Expected,
     pub root: Root,
     /// Every plugin that a real pod would run, with its program.
@@ -59,7 +59,7 @@ impl Script {
             },
             programs: Vec::new(),
             is_wired_by_trial: false,
-            is_checked_by_runtime: subject.is_checked_by_runtime,
+            runtime: subject.runtime,
             expected: Expected::default(),
             root: Root::default(),
             needed: BTreeSet::new(),

@@ -16,11 +16,12 @@ use serde_json::Value;
 
 use super::expected::{Expected, Gateway};
 use super::pod::{HOST_PORT, TrialPod, name_of};
-use super::report::Step;
+use super::report::{Step, Verdict};
 use super::script::{self, Script};
 use super::stand_in::{self, PODS, Uplink};
 use super::traffic::{Host, Patience};
 use crate::catalog::Role;
+use crate::node::Kind;
 
 /// How long one call of a plugin may take.
 const CALL_LIMIT: Duration = Duration::from_secs(15);
@@ -60,14 +61,8 @@ pub fn take(script: &Script, uplink: &Uplink, env: &[(OsString, OsString)]) -> R
     // have hides as little as possible.
     pods.retain_mut(|pod| run.add(pod));
     run.send_traffic(&pods);
-    // Plugins 1.1 fail the CHECK of a pod that has a hostPort or lacks bandwidth limits. That harms
-    // only where the runtime sends CHECK, and CRI-O, which does, forwards hostPorts itself.
-    let is_checked = |pod: &&TrialPod| script.is_checked_by_runtime || pod.has_limits;
-    for pod in pods.iter().filter(is_checked).filter(|_| script.list.takes(Command::Check)) {
-        let mut call = pod.call.clone();
-        call.capability_args.remove("portMappings");
-        let check = |run: &mut Run| run.call_each(Command::Check, &call, Some(&pod.result));
-        run.step(format!("CHECK {}", pod.label), &expected.connector, check);
+    if script.list.takes(Command::Check) {
+        pods.iter().for_each(|pod| run.check(pod));
     }
     pods.retain(|pod| {
         run.step(format!("DEL {}", pod.label), &expected.connector, |run| run.del(pod))
@@ -172,6 +167,34 @@ impl Run<'_> {
             self.step(step, &expected.connector, |_| pod.find_addresses(expected));
         }
         is_added
+    }
+
+    /// Under CRI-O and Nomad a failed CHECK costs the workload, and an unknown runtime may be Nomad.
+    /// containerd sends none, so there a failure is only shown. It is not even tried on a pod with a
+    /// hostPort or without bandwidth limits, which plugins 1.1 always fail.
+    fn check(&mut self, pod: &TrialPod) {
+        let Script { runtime, expected, .. } = self.script;
+        let is_harmless = matches!(runtime, Kind::Containerd1 | Kind::Containerd2);
+        if self.has_hung || is_harmless && !pod.has_limits {
+            return;
+        }
+        let mut call = pod.call.clone();
+        // CRI-O forwards hostPorts itself.
+        if *runtime != Kind::Unknown {
+            call.capability_args.remove("portMappings");
+        }
+        let check = |run: &mut Self| run.call_each(Command::Check, &call, Some(&pod.result));
+        let has_passed = self.step(format!("CHECK {}", pod.label), &expected.connector, check);
+        let Some(step) = self.steps.last_mut().filter(|_| !has_passed) else { return };
+        if is_harmless {
+            step.result = Verdict::Harmless;
+            step.notes.push("containerd sends no CHECK".into());
+            // DEL must still be tried.
+            self.has_hung = false;
+        } else if *runtime == Kind::Unknown {
+            let note = "the runtime is unknown, and under Nomad a failed CHECK stops the workload";
+            step.notes.push(note.into());
+        }
     }
 
     fn del(&self, pod: &TrialPod) -> Result<()> {

@@ -78,8 +78,8 @@ pub struct Subject {
     pub file: PathBuf,
     /// The directories in which its caller looks for plugins.
     pub(super) search: Vec<PathBuf>,
-    /// The runtime sends CHECK after each ADD.
-    pub(super) is_checked_by_runtime: bool,
+    /// The runtime, which decides whether pods get a CHECK.
+    pub(super) runtime: Kind,
 }
 
 /// The networks of a node, in the order in which a pod meets them.
@@ -89,7 +89,7 @@ pub struct Subjects {
     pub unreadable: Vec<String>,
     conf_dir: Option<PathBuf>,
     bin_dirs: Vec<PathBuf>,
-    is_cri_o: bool,
+    runtime: Kind,
     /// The directory that the node's multus searches before `bin_dirs`.
     multus_dir: PathBuf,
 }
@@ -109,7 +109,7 @@ impl Subjects {
             unreadable: Vec::new(),
             conf_dir: conf_dir.map(PathBuf::from),
             bin_dirs: runtime.map_or_else(|| vec![stable_dir.into()], |it| it.bin_dirs.clone()),
-            is_cri_o: runtime.is_some_and(|it| it.kind == Kind::CriO),
+            runtime: runtime.map_or(Kind::Unknown, |it| it.kind),
             multus_dir: multus::bin_dir(&Value::Null).into(),
         };
         let mut has_multus = false;
@@ -160,8 +160,7 @@ impl Subjects {
     }
 
     fn add(&mut self, network: Network, file: &Path, search: Vec<PathBuf>) {
-        let (file, is_checked_by_runtime) = (file.into(), self.is_cri_o);
-        self.all.push(Subject { network, file, search, is_checked_by_runtime });
+        self.all.push(Subject { network, file: file.into(), search, runtime: self.runtime });
     }
 
     fn search_after(&self, first: &Path) -> Vec<PathBuf> {

@@ -1,10 +1,11 @@
 //! The trial that a change takes.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
 use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cni_shim_lab::Component::{Plugins19, Shim};
+use cni_shim_lab::Component::{Plugins11, Plugins19, Shim};
 use cni_shim_lab::traffic::{Protocol::Tcp, Server, reach};
 use cni_shim_lab::{Daemon, sh, try_sh, wait_for};
 use cni_shim_lab::{Netns, Run, StableDir, Test, assert_nothing_left, files, network, under_load};
@@ -20,6 +21,9 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_plugin_that_is_not_run_gets_a_warning),
         Test::new(force_and_no_trial_go_on),
         Test::new(a_step_that_both_tables_fail_is_a_warning),
+        Test::new(a_plugin_that_fails_now_and_then_is_tried_several_times),
+        Test::new(a_failed_check_does_not_refuse_under_containerd),
+        Test::new(a_failed_check_refuses_where_the_runtime_may_send_it),
         Test::new(other_changes_and_repairs_take_no_trial),
         Test::new(without_privileges_a_change_says_so_and_goes_on),
     ];
@@ -162,6 +166,84 @@ fn a_step_that_both_tables_fail_is_a_warning() {
     write_plugin("/opt/limits/bandwidth", "exit 1");
     dir.run(["install", "/opt/limits/bandwidth", "--as", "limits@2", "--force"]);
     install(&dir, Fault::AddFails).run().fails_with("refused, since a trial pod fails");
+}
+
+/// Writes a bridge that fails the first ADD of a trial for each `x` in `fates`, and works for each
+/// `.` and after the last. A trial can write to no file, so the fates wait in a FIFO.
+fn write_flaky_bridge(dir: &str, fates: &str) -> File {
+    let (real, fifo) = (Plugins19.path().join("bridge"), format!("{dir}.fates"));
+    let body = format!(
+        r#"if [ "$CNI_COMMAND $CNI_CONTAINERID" = "ADD cni-shim-trial-1" ]; then
+               read fate <{fifo}
+               [ $fate = . ] || {{ echo '{{"code": 999, "msg": "bad luck"}}'; exit 1; }}
+           fi
+           exec {real:?}"#
+    );
+    write_plugin(format!("{dir}/bridge"), &body);
+    sh(format!("mkfifo {fifo}"));
+    let mut fifo = File::options().read(true).write(true).open(fifo).unwrap();
+    format!("{fates:.<40}").chars().for_each(|fate| writeln!(fifo, "{fate}").unwrap());
+    fifo
+}
+
+fn a_plugin_that_fails_now_and_then_is_tried_several_times() {
+    let dir = managed_node();
+    let before = dir.which("bridge");
+    let _fates = write_flaky_bridge("/opt/twice", "x...x");
+    dir.try_run(["install", "/opt/twice", "--as", "twice@1"])
+        .fails_with("refused, since a trial pod fails")
+        .fails_with("bridge: bad luck; the trial failed 2 of 5 runs");
+    assert_eq!(dir.which("bridge"), before);
+
+    let _fates = write_flaky_bridge("/opt/once", "x");
+    dir.run(["install", "/opt/once", "--as", "once@1", "--no-activate"]);
+    let output = dir.run(["test", "once@1"]);
+    assert!(output.says("failed 1 of 7 runs") && output.says("bad luck"), "{output:?}");
+
+    // It fails once as the candidate, and then once as the active build.
+    let _fates = write_flaky_bridge("/opt/again", "x......x");
+    let change = dir.json(["install", "/opt/again", "--as", "again@1"]);
+    let warning = change["warnings"][0].as_str().unwrap();
+    assert!(warning.contains("failed 1 of 7 runs") && warning.contains("bad luck"), "{warning}");
+    assert_eq!(tried(&change["trial"], "cbr0")["failed_once"]["step"], "ADD pod 1");
+    assert!(files::same_content(dir.which("bridge"), "/opt/again/bridge"));
+
+    // Bad luck with the active builds does not excuse a candidate that always fails.
+    install(&dir, Fault::AddFails).run().fails_with("refused, since a trial pod fails");
+}
+
+/// A node on the native plugins, whose generation before has plugins 1.1.
+fn node_after_plugins_11(network: &Value) -> StableDir {
+    let (dir, source) = (node(network), Plugins11.path());
+    dir.run(["install", source.to_str().unwrap(), "--only", CHAIN, "--as", "old@1", "--no-trial"]);
+    dir.run(["install", "--native", "--only", CHAIN, "--no-trial"]);
+    dir
+}
+
+fn a_failed_check_does_not_refuse_under_containerd() {
+    // The bridge of plugins 1.1 fails the CHECK of a pod that has a route without a `gw`.
+    let mut config = network::bridge_chain("1.0.0");
+    config["plugins"][0]["ipam"]["routes"] = json!([{"dst": "10.42.0.0/16"}]);
+    let dir = node_after_plugins_11(&config);
+
+    let output = dir.run(["rollback"]);
+    assert!(output.says("containerd sends no CHECK") && !output.says("warning"), "{output:?}");
+    assert!(files::same_content(dir.which("bridge"), Plugins11.path().join("bridge")));
+    let report = dir.json(["test"]);
+    let steps = tried(&report, "cbr0")["steps"].as_array().unwrap();
+    assert!(steps.iter().any(|it| it["result"] == "harmless"), "{report:#}");
+}
+
+fn a_failed_check_refuses_where_the_runtime_may_send_it() {
+    let dir = node_after_plugins_11(&network::bridge_chain("1.0.0"));
+    // Nomad may be the runtime. It passes hostPorts, on which that release's portmap fails CHECK.
+    fs::remove_file("/etc/containerd/config.toml").unwrap();
+    let refusal = dir.try_run(["rollback"]).fails_with("step \"CHECK pod 1\": portmap");
+    assert!(refusal.says("refused") && refusal.says("the runtime is unknown"), "{refusal:?}");
+
+    // CRI-O passes none, but that release's bandwidth fails the CHECK of a pod without limits.
+    files::write("/etc/crio/crio.conf", "");
+    dir.try_run(["rollback"]).fails_with("refused").fails_with("step \"CHECK pod 1\": bandwidth");
 }
 
 fn other_changes_and_repairs_take_no_trial() {
