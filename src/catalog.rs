@@ -1,9 +1,12 @@
 //! What is known about plugins, from `plugins/catalog.toml`.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::LazyLock;
 
+use cni_shim_cni::json::Fields;
 use serde::Deserialize;
+use serde_json::Value;
 
 static CATALOG: LazyLock<BTreeMap<String, Plugin>> = LazyLock::new(|| {
     toml::from_str(include_str!("../plugins/catalog.toml")).expect("the built-in catalog is valid")
@@ -22,6 +25,9 @@ pub struct Plugin {
     pub ranges: Option<Ranges>,
     pub rules: Option<RuleKind>,
     pub saves: Option<Saves>,
+    /// Once a pod's namespace is gone, and its rules, links and addresses too, the plugin holds
+    /// nothing for it. `heal` then sends it no DEL.
+    pub ends_with_namespace: bool,
     pub node: Vec<Requirement>,
     pub link: Option<LinkKind>,
     /// The links that its daemon makes, each with the bytes that it adds to a packet.
@@ -146,6 +152,16 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 
 pub fn get(name: &str) -> Option<&'static Plugin> {
     CATALOG.get(name)
+}
+
+/// The directory in which the plugin `name` saves a file for each container, if it does.
+pub fn saving_dir<'a>(name: &str, config: &'a Value) -> Option<&'a Path> {
+    let saves = get(name)?.saves.as_ref()?;
+    Some(config.text(&saves.key).map_or(&saves.dir, Path::new))
+}
+
+pub fn is_host_local(name: &str) -> bool {
+    get(name).is_some_and(|known| known.ranges == Some(Ranges::HostLocal))
 }
 
 /// Whether a provider's daemon makes the link of this name, to reach the pods of other nodes.

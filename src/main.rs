@@ -6,6 +6,7 @@
 // path executes would inherit both.
 #![cfg_attr(not(test), no_main)]
 
+mod answer;
 mod catalog;
 mod change;
 mod cli;

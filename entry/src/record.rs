@@ -2,8 +2,11 @@
 //!
 //! Whoever reads or writes a file holds its `flock`, for microseconds. Records are never fsynced:
 //! no pod outlives the page cache.
+//!
+//! `heal` alone holds the lock for longer, shared, while it works on that container. An ADD or a DEL
+//! needs it exclusively, and touches the file while it waits. `heal` then gives way at once.
 
-use crate::call::Call;
+use crate::call::{Call, Verb};
 use crate::layout::ATTACHMENTS;
 use crate::line::{self, ABSENT};
 use crate::site::Site;
@@ -140,7 +143,12 @@ impl Records {
         for _ in 0..LOCK_TRIES {
             let file = open()?;
             match file.try_lock(lock) {
-                Err(Errno::BUSY) => sys::pause(1),
+                Err(Errno::BUSY) => {
+                    if lock == Lock::Exclusive {
+                        file.touch();
+                    }
+                    sys::pause(1);
+                }
                 Err(errno) => return Err(errno),
                 Ok(()) => {
                     let stat = file.stat()?;
@@ -216,8 +224,9 @@ pub fn read(site: &mut Site, call: &Call) -> Option<Record> {
     Some(records.find(call.interface)?.1)
 }
 
-/// Like [`read`], for an ADD: the record also learns that this entry has served it.
-pub fn read_for_add(site: &mut Site, call: &Call) -> Option<Record> {
+/// Like [`read`], for an ADD or a DEL, which must not overlap a repair. An ADD's record also learns
+/// that this entry has served it.
+pub fn read_for_change(site: &mut Site, call: &Call) -> Option<Record> {
     let records =
         match call.has_attachment().then(|| Records::open(site, call.container, Access::Update))? {
             Err(Errno::MISSING | Errno::BUSY) => return None,
@@ -226,7 +235,7 @@ pub fn read_for_add(site: &mut Site, call: &Call) -> Option<Record> {
             Ok(records) => records,
         };
     let (number, mut record) = records.find(call.interface)?;
-    if !record.may_have_passed(site.name().as_bytes()) {
+    if call.verb() == Verb::Add && !record.may_have_passed(site.name().as_bytes()) {
         record.note_passing(site.name().as_bytes());
         let _ = records.write(number, &record);
     }

@@ -145,8 +145,10 @@ impl Lookup {
         let (head, active) = open_active(site);
         let is_add = call.verb() == Verb::Add;
         let counts = |it: &Record| if is_add { it.takes_more_adds() } else { !it.has_expired(now) };
-        let record =
-            if is_add { record::read_for_add(site, call) } else { record::read(site, call) };
+        let record = match call.verb() {
+            Verb::Add | Verb::Del => record::read_for_change(site, call),
+            _ => record::read(site, call),
+        };
         let (held, is_live) = match record.as_ref().filter(|record| counts(record)) {
             Some(record) => (Some(record.generation), record.deleted.is_none()),
             None => (None, false),

@@ -76,3 +76,12 @@ pub(crate) fn wrap(command: &mut Command, needs: &[Component], limit: &str) {
         command.arg("--keep").arg(path);
     }
 }
+
+/// Makes every process of this node look so much older.
+pub fn let_time_pass(seconds: u32) {
+    assert_inside();
+    let uptime = std::fs::read_to_string("/proc/uptime").unwrap();
+    let uptime: f64 = uptime.split(' ').next().unwrap().parse().unwrap();
+    crate::files::write("/tmp/uptime", format!("{} 0\n", uptime + f64::from(seconds)));
+    crate::sh("mount --bind /tmp/uptime /proc/uptime");
+}

@@ -1,12 +1,15 @@
-//! What it costs to look at a node's pods when nothing is wrong, and to free a full range.
+//! What it costs to look at a node's pods when nothing is wrong, to free a full range, and to get
+//! past the cache files of pods that are long gone.
 
-use std::env;
 use std::fmt::Write;
+use std::path::Path;
 use std::process::Command;
+use std::time::Instant;
+use std::{env, fs};
 
 use cni_shim_lab::measure::{Samples, heading};
 use cni_shim_lab::{
-    Attachment, Component, Netns, Run, StableDir, cache, files, network, node, traffic,
+    Attachment, Component, Netns, Output, Run, StableDir, cache, files, network, node, traffic,
 };
 use cni_shim_lab::{assert_nothing_left, leases, sh, wait_for};
 use serde_json::{Value, json};
@@ -16,6 +19,7 @@ const ROUNDS: usize = 21;
 const SIZES: [usize; 2] = [110, 1100];
 /// A bridge takes 1,023 ports at most.
 const PODS_OF_A_BRIDGE: usize = 1000;
+const STALE: [usize; 3] = [2_000, 20_000, 200_000];
 const SERVICES: usize = 500;
 const COMMANDS: [&str; 2] = ["doctor", "heal"];
 
@@ -32,9 +36,18 @@ fn main() {
     free_a_full_range(&stable, "has them");
     free_a_full_range(&stable, "was wiped");
 
+    heading(
+        "Stale cache files",
+        "Files | `doctor`, s | Peak memory, MiB | `heal` for each pod, ms | Runs of `heal` | Peak memory, MiB",
+    );
+    STALE.into_iter().for_each(|count| clear_stale_files(&stable, count));
+
     traffic::lan();
     add_services();
-    heading("A healthy node", "Command | Pods | p50, ms | Slowest, ms | Peak memory, MiB");
+    heading(
+        "A healthy node",
+        "Command | Pods | p50, ms | Slowest, ms | Peak memory, MiB | Ratio to the baseline",
+    );
     let mut started = 0;
     for size in SIZES {
         (started..size).for_each(|number| start_pod(&stable, number));
@@ -97,16 +110,52 @@ fn start_pod(stable: &StableDir, number: usize) {
     }
 }
 
-fn measure(command: &str, pods: usize) {
-    let (mut samples, mut peak_kib) = (Samples::default(), 0_u32);
-    for _ in 0..ROUNDS {
-        let mut time = Command::new("time");
-        time.arg("--format=%M").arg(Component::Shim.path()).args([command, "--json"]);
-        let output = samples.take(|| time.run()).ok();
-        let report = output.json();
-        assert!(report["findings"] == json!([]) || report["items"] == json!([]), "{report}");
-        peak_kib = peak_kib.max(output.stderr.trim().parse().unwrap());
+/// Each file is a copy of a real pod's, under another ID.
+fn clear_stale_files(stable: &StableDir, count: usize) {
+    let (netns, list) = (Netns::new("model"), network_of(0));
+    let result = stable.caller().add(&list, &netns.attachment()).unwrap();
+    stable.caller().del(&list, &netns.attachment(), Some(&result)).unwrap();
+    netns.delete();
+    for number in 0..count {
+        let args = format!("IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=job-{number}");
+        let pod = Attachment::new(&format!("{number:064x}"), &format!("/run/netns/cni-{number}"));
+        cache::write(cache::RUNTIME, &list, &Attachment { args, ..pod }, &result);
     }
-    let (p50, slowest, peak) = (samples.p50(), samples.max(), f64::from(peak_kib) / 1024.0);
-    println!("| `{command}` | {pods} | {p50:.0} | {slowest:.0} | {peak:.1} |");
+    let (mut doctor, mut doctor_peak) = (Samples::default(), 0.0);
+    for _ in 0..3 {
+        doctor_peak = doctor.take(|| timed(&Component::Shim.path(), &["doctor"])).1;
+    }
+    let (start, mut runs, mut heal_peak) = (Instant::now(), 0, 0.0_f64);
+    while fs::read_dir(cache::RUNTIME).unwrap().next().is_some() {
+        heal_peak = heal_peak.max(timed(&Component::Shim.path(), &["heal", "--grace", "0s"]).1);
+        runs += 1;
+    }
+    let (doctor, each) = (doctor.p50() / 1e3, start.elapsed().as_secs_f64() * 1e3 / count as f64);
+    println!("| {count} | {doctor:.2} | {doctor_peak:.1} | {each:.2} | {runs} | {heal_peak:.1} |");
+}
+
+/// Runs a `cni-shim`, and also gives its peak memory in MiB.
+fn timed(program: &Path, args: &[&str]) -> (Output, f64) {
+    let output = Command::new("time").arg("--format=%M").arg(program).args(args).run();
+    let peak_kib: f64 = output.stderr.lines().last().unwrap().parse().unwrap();
+    (output, peak_kib / 1024.0)
+}
+
+fn measure(command: &str, pods: usize) {
+    let (mut samples, mut of_baseline, mut peak) =
+        (Samples::default(), Samples::default(), 0.0_f64);
+    let baseline = env::var_os("LAB_BASELINE");
+    for _ in 0..ROUNDS {
+        let (output, memory) =
+            samples.take(|| timed(&Component::Shim.path(), &[command, "--json"]));
+        let report = output.ok().json();
+        assert!(report["findings"] == json!([]) || report["items"] == json!([]), "{report}");
+        peak = peak.max(memory);
+        if let Some(baseline) = &baseline {
+            of_baseline.take(|| timed(baseline.as_ref(), &[command, "--json"])).0.ok();
+        }
+    }
+    let (p50, slowest) = (samples.p50(), samples.max());
+    let ratio = baseline.map_or("-".into(), |_| format!("{:.2}", p50 / of_baseline.p50()));
+    println!("| `{command}` | {pods} | {p50:.0} | {slowest:.0} | {peak:.1} | {ratio} |");
 }

@@ -131,7 +131,12 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
     rows.sort_by_key(|it| (it.generation, it.added));
     attachments.sort_by_key(|it| (it.generation, it.added));
     let locked = pods.all.iter().filter(|pod| pod.is_locked);
-    let warnings = locked.map(|pod| store.lock_warning(&pod.id.container)).collect();
+    let mut warnings = Vec::from_iter(locked.map(|pod| store.lock_warning(&pod.id.container)));
+    if pods.backlog > 0 && !is_filtered {
+        let files = text::count(pods.backlog, "more cache file");
+        warnings
+            .push(format!("{files} of ended pods are not listed; `cni-shim heal` removes them"));
+    }
     let (dir, generation) = (store.dir().into(), store.state()?.active);
     context.show(&Listing { dir, generation, pods: rows, attachments, warnings, is_filtered })
 }

@@ -58,7 +58,9 @@ impl Report for Diagnosis {
             ]);
         }
         lines.push(String::new());
-        lines.push(if self.findings.is_empty() {
+        lines.push(if self.findings.is_empty() && !self.unchecked.is_empty() {
+            "Nothing was found in what could be checked".into()
+        } else if self.findings.is_empty() {
             "No findings".into()
         } else {
             format!(

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::args::Changing;
 use super::{Context, Exit, Report};
 use crate::heal::{self, Options, Outcome};
-use crate::text;
+use crate::{node, text};
 
 /// The text shows this many items of one kind and outcome. The JSON has them all.
 const SHOWN: usize = 20;
@@ -24,8 +24,11 @@ pub struct Args {
 
 pub fn run(context: &Context, Args { grace, flags }: Args) -> Result<Exit> {
     let store = &context.store()?;
-    let options = Options { store, needs: &context.needs(store), grace, dry_run: flags.dry_run };
-    let report = heal::run(&options, &context.own_path)?;
+    let runtime = node::runtime_using(store.dir());
+    let (_, files) = context.configurations(store, runtime.as_ref());
+    let needs = &Vec::from_iter(files.into_iter().flat_map(|file| file.needs));
+    let options = Options { store, needs, grace, dry_run: flags.dry_run };
+    let report = heal::run(&options, runtime.as_ref(), &context.own_path)?;
     context.show(&report)?;
     let has_unrepaired = report.items.iter().any(|it| it.remains && it.outcome != Outcome::Due);
     Ok(match flags.exit(report.changed) {

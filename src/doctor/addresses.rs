@@ -13,7 +13,6 @@ use super::{Finding, Id, Node, configs};
 use crate::catalog::{self, Ranges};
 use crate::netconf::flannel::{self, SubnetEnv};
 use crate::netconf::{Fields, Need};
-use crate::pods::Fault;
 
 const NEARLY_USED_UP_PERCENT: u128 = 90;
 
@@ -149,11 +148,7 @@ fn used_up(pool: &Pool, dir: &Path, leases: &BTreeSet<IpAddr>) -> Option<Finding
 /// The leases of dead pods and those that name no pod, by their directory.
 fn orphaned(node: &Node) -> Vec<Finding> {
     let mut orphans = BTreeMap::<&Path, BTreeSet<IpAddr>>::new();
-    let empty = node.pods.faults.iter().filter_map(|fault| match fault {
-        Fault::EmptyLease { lease } => Some(lease),
-        _ => None,
-    });
-    for lease in node.pods.leaking().flat_map(|pod| &pod.leases).chain(empty) {
+    for lease in node.pods.leaking().flat_map(|pod| &pod.leases) {
         orphans.entry(&lease.dir).or_default().insert(lease.address);
     }
     let finding = |(dir, addresses): (&Path, BTreeSet<IpAddr>)| {

@@ -57,6 +57,7 @@ ids! {
     RangeUsedUp = "range-used-up",
     LeaseOrphaned = "lease-orphaned",
     HostportStale = "hostport-stale",
+    PodLeftover = "pod-leftover",
     FileUnusable = "file-unusable",
     MultusAbsent = "multus-absent",
     FlexvolumeReadOnly = "flexvolume-read-only",

@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use cni_shim_kernel::mounts::{self, MountOptFields};
 use nix::sys::statvfs::FsFlags;
 
 use super::{Finding, Id, Node};
 use crate::catalog::{self, Requirement};
 use crate::change::mount_flags;
 use crate::node::kubelet::{self, Kubelet};
-use crate::node::{Kind, Runtime, input};
+use crate::node::{Kind, Runtime};
 
 pub fn check(node: &Node) -> Vec<Finding> {
     let requirer = |requirement| {
@@ -71,14 +72,12 @@ fn cgroup_driver(runtime: &Runtime, kubelet: &Kubelet) -> Option<Finding> {
 }
 
 fn unshared_mounts(plugin: &str) -> Vec<Finding> {
-    let table = input::read(Path::new("/proc/1/mountinfo")).unwrap_or_default();
+    let table = mounts::of(Path::new("/proc/1")).unwrap_or_default();
+    // Seen from a pod, a shared mount of the host is the master of the pod's own.
+    let is_shared = |tag: &_| matches!(tag, MountOptFields::Shared(_) | MountOptFields::Master(_));
     let is_private = |point: &&str| {
-        let mut mounts = table.lines().rev().map(|line| Vec::from_iter(line.split(' ')));
-        // Seen from a pod, a shared mount of the host is the master of the pod's own.
-        mounts.find(|fields| fields.get(4) == Some(point)).is_some_and(|fields| {
-            let mut tags = fields.iter().skip(6).take_while(|&&field| field != "-");
-            !tags.any(|tag| tag.starts_with("shared:") || tag.starts_with("master:"))
-        })
+        let mount = table.iter().rfind(|mount| mount.mount_point == Path::new(point));
+        mount.is_some_and(|mount| !mount.opt_fields.iter().any(is_shared))
     };
     let finding = |point| {
         let cause = format!("it is not a shared mount, so the runtime cannot start {plugin}'s pod");

@@ -36,8 +36,8 @@ use self::store::Contents;
 use crate::change;
 use crate::names::PluginName;
 use crate::netconf::{self, ConfFile, Need};
-use crate::node::{self, Runtime, libcni};
-use crate::pods::{GRACE, delegated_needs};
+use crate::node::{self, Runtime};
+use crate::pods::{GRACE, Survey, delegated_needs};
 use crate::store::Store;
 
 const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
@@ -159,9 +159,10 @@ impl Node {
         };
         if node.is_real() {
             let configured = Vec::from_iter(node.needs().map(|(_, need)| need.clone()));
-            node.delegated =
-                delegated_needs(libcni::delegates(), &configured, dir, &node.bin_dirs());
-            node.pods = crate::pods::diagnose(store, &configured, GRACE);
+            node.pods = Survey::new(store, &configured, GRACE).diagnose();
+            let cached = node.pods.pods.not_dead().flat_map(|pod| &pod.cached);
+            let delegates = cached.filter(|it| it.is_delegate).cloned().collect();
+            node.delegated = delegated_needs(delegates, &configured, dir, &node.bin_dirs());
         }
         node
     }
@@ -182,7 +183,8 @@ impl Node {
             }
             Ok(_) => None,
         };
-        Vec::from_iter(gap.filter(|_| has_networks && self.is_real()))
+        let of_pods = self.pods.gaps(self.runtime.as_ref()).into_iter().map(|gap| gap.to_string());
+        gap.filter(|_| has_networks && self.is_real()).into_iter().chain(of_pods).collect()
     }
 
     /// The stable directory.

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use super::finding::some_of;
 use super::{Finding, Id, Node};
 use crate::catalog::RuleKind;
+use crate::pods::calls::{Call, Holder};
 use crate::pods::{Fault, PodId};
 
 pub fn check(node: &Node) -> Vec<Finding> {
@@ -23,14 +24,31 @@ pub fn check(node: &Node) -> Vec<Finding> {
     findings.extend(
         lost.into_iter().map(|((kind, network), pods)| lost_rules(node, kind, network, pods)),
     );
+    findings.extend(leftovers(node));
     findings
+}
+
+/// What ended pods have left, besides leases and hostPorts, which have findings of their own.
+fn leftovers(node: &Node) -> Option<Finding> {
+    let links = node.pods.faults.iter().filter_map(|fault| match fault {
+        Fault::IdleLink { name } => Some(format!("the link {name}")),
+        _ => None,
+    });
+    let rules =
+        node.pods.leaking().flat_map(|pod| &pod.rules).filter(|it| it.kind != RuleKind::HostPort);
+    let rules =
+        rules.filter_map(|rule| Some(format!("the {} rules for {}", rule.kind, rule.address?)));
+    let all = Vec::from_iter(BTreeSet::from_iter(links.chain(rules)));
+    let cause = format!("pods that have ended still have {}", some_of(&all));
+    let remedy = "run `cni-shim heal`, which removes them";
+    (!all.is_empty()).then(|| Finding::new(Id::PodLeftover, node.dir(), cause, remedy))
 }
 
 fn finding(node: &Node, fault: &Fault) -> Option<Finding> {
     let dir = node.dir();
     Some(match fault {
-        // Leaks are reported by what has leaked: as leases, and as hostPort rules.
-        Fault::Leak { .. } | Fault::EmptyLease { .. } | Fault::LostRules { .. } => return None,
+        // Leaks are reported by what has leaked: as leases, as hostPort rules, and as leftovers.
+        Fault::Leak { .. } | Fault::NamelessLeak { .. } | Fault::IdleLink { .. } | Fault::LostRules { .. } => return None,
         Fault::ShadowedPort { dead, live, port } => Finding::new(
             Id::HostportShadowed,
             dir,
@@ -72,16 +90,39 @@ fn finding(node: &Node, fault: &Fault) -> Option<Finding> {
             format!("{name} has had {count} sandboxes in the last five minutes: its network cannot be set up, or its sandbox keeps ending"),
             "read the pod's events, or run `cni-shim trace on` and, after the next attempt, `cni-shim trace show`",
         ),
-        Fault::HangingCall { pod, call } => Finding::new(
-            Id::CallHanging,
-            &PathBuf::from(format!("/proc/{}", call.pid)),
-            format!("{} has been at work on the {} of {pod} for {} seconds", call.program, call.command, call.age.as_secs()),
-            format!(
-                "find what it waits for, such as a lock (see `lslocks`) or a daemon; after `kill -KILL {}` the runtime tries again",
+        Fault::HangingCall { pod, call, holder: None } => {
+            let remedy = format!(
+                "find what it waits for, such as a daemon; after `kill -KILL {}` the runtime tries again",
                 call.pid
-            ),
-        ),
+            );
+            hanging(pod, call, "", remedy)
+        }
+        Fault::HangingCall { pod, call, holder: Some(Holder { pid, program }) } => {
+            // The holder is the fault, and its own finding says what to do about it.
+            let is_holder = |fault: &Fault| match fault {
+                Fault::HangingCall { call, .. } => call.pid == *pid,
+                Fault::OrphanedCall { calls, .. } => calls.iter().any(|call| call.pid == *pid),
+                _ => false,
+            };
+            if node.pods.faults.iter().any(is_holder) {
+                return None;
+            }
+            let reason = format!(", because {program} (process {pid}) holds a lock that it needs");
+            hanging(pod, call, &reason, format!("find out why process {pid} keeps the lock, or end it with `kill -KILL {pid}`"))
+        }
+        Fault::OrphanedCall { pod, calls } => {
+            let reason = "; its caller is gone, and it holds up other calls or the pod's clean-up";
+            hanging(pod, calls.iter().max_by_key(|call| (call.started, call.pid))?, reason, "run `cni-shim heal`, which ends it".into())
+        }
     })
+}
+
+fn hanging(pod: &PodId, call: &Call, reason: &str, remedy: String) -> Finding {
+    let (program, command, seconds) = (&call.program, &call.command, call.age().as_secs());
+    let cause = format!(
+        "{program} has been at work on the {command} of {pod} for {seconds} seconds{reason}"
+    );
+    Finding::new(Id::CallHanging, &PathBuf::from(format!("/proc/{}", call.pid)), cause, remedy)
 }
 
 fn lost_rules(node: &Node, kind: RuleKind, network: &str, pods: BTreeSet<&PodId>) -> Finding {

@@ -10,7 +10,6 @@ use super::{Finding, Id, Node, Place, configs, kubeconfig};
 use crate::catalog::{self, Delegates, Ranges};
 use crate::names::Time;
 use crate::netconf::{ConfFile, Fields, Need};
-use crate::node;
 
 /// The API server accepts a token for this many seconds after it has expired.
 const TOKEN_LEEWAY: u64 = 60;
@@ -18,7 +17,7 @@ const TOKEN_LEEWAY: u64 = 60;
 pub fn check(node: &Node) -> Vec<Finding> {
     // A plugin that is missing has a finding of its own, which says the same.
     let needs = node.needs_in_use().filter(|(_, need)| is_installed(node, need));
-    let mut findings = Vec::from_iter(needs.flat_map(|(place, need)| faults(&place, need)));
+    let mut findings = Vec::from_iter(needs.flat_map(|(place, need)| faults(node, &place, need)));
     findings.extend(winning_sample(node));
     findings
 }
@@ -27,15 +26,16 @@ fn is_installed(node: &Node, need: &Need) -> bool {
     need.elsewhere.is_some() || node.dir().join(&need.plugin).is_file()
 }
 
-fn faults(place: &Place, need: &Need) -> impl Iterator<Item = Finding> + use<> {
-    [dead_daemon(place, need), unusable_kubeconfig(place, need)].into_iter().flatten()
+fn faults(node: &Node, place: &Place, need: &Need) -> impl Iterator<Item = Finding> + use<> {
+    [dead_daemon(node, place, need), unusable_kubeconfig(place, need)].into_iter().flatten()
 }
 
-fn dead_daemon(place: &Place, need: &Need) -> Option<Finding> {
+fn dead_daemon(node: &Node, place: &Place, need: &Need) -> Option<Finding> {
     let known = catalog::get(&need.plugin)?;
     let (socket, daemon) = (known.socket.as_ref()?, known.daemon.as_ref()?);
     let configured = socket.key.as_ref().and_then(|key| text_at(&need.config, key));
-    let inherited = || node::runtime_variable(socket.variable.as_ref()?);
+    let inherited =
+        || node.runtime.as_ref()?.environment.as_ref()?.get(socket.variable.as_ref()?).cloned();
     let path = configured.map(String::from).or_else(inherited);
     let mut path = PathBuf::from(path.as_ref().unwrap_or(&socket.path));
     path.extend(&socket.file);
@@ -113,7 +113,7 @@ fn has_ready_provider(node: &Node, file: &ConfFile) -> bool {
         .is_some_and(|known| known.delegates == Delegates::Flannel || known.daemon.is_some());
     let is_ready = |need: &Need| {
         is_installed(node, need)
-            && faults(&Place::from(&file.path), need).next().is_none()
+            && faults(node, &Place::from(&file.path), need).next().is_none()
             && configs::own_files(node, Place::from(&file.path), need).is_none()
     };
     is_provider && file.needs.iter().all(is_ready)

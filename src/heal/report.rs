@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use crate::answer::{Doubt, Gap};
 use crate::pods::PodId;
 
 #[derive(Debug, Serialize)]
@@ -18,7 +19,7 @@ pub struct Report {
     pub items: Vec<Item>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Item {
     pub kind: Subject,
     pub outcome: Outcome,
@@ -33,7 +34,7 @@ pub struct Item {
     pub remains: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Subject {
     StableDirectory,
@@ -43,6 +44,11 @@ pub enum Subject {
     EmptyFile,
     LostRules,
     NativeTable,
+    /// A link or rules that name no pod, and that no pod uses.
+    Leftover,
+    OrphanedCall,
+    /// Something that heal could not look at.
+    Unchecked,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -55,6 +61,24 @@ pub enum Outcome {
     /// It was left alone on purpose.
     Left,
 }
+
+/// Ends a repair that must wait for something which will pass. That is no fault.
+#[derive(Debug)]
+pub struct Busy(pub String);
+
+impl Busy {
+    pub fn runtime() -> Self {
+        Self("the runtime is at work on it, or on a pod that could get what it holds".into())
+    }
+}
+
+impl fmt::Display for Busy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Busy {}
 
 impl Report {
     pub fn new(dir: PathBuf, dry_run: bool, items: Vec<Item>) -> Self {
@@ -78,16 +102,30 @@ impl Item {
         Self { outcome: Outcome::Left, why: why.into(), ..self }
     }
 
+    /// The same, where that is no fault.
+    pub fn skipped(self, why: impl Into<String>) -> Self {
+        Self { remains: false, ..self.left(why) }
+    }
+
     /// The item once its repair has been tried. It is logged here, so that the log is true even
     /// if the run is killed before its end.
     pub fn tried(self, result: anyhow::Result<()>) -> Self {
         let item = match result {
             Ok(()) => Self { outcome: Outcome::Done, remains: false, ..self },
+            Err(error) if error.is::<Busy>() => return self.skipped(error.to_string()),
+            Err(error) if error.is::<Doubt>() => return self.left(format!("{error:#}")),
             Err(error) => Self { outcome: Outcome::Failed, why: format!("{error:#}"), ..self },
         };
         let level = if item.remains { log::Level::Warn } else { log::Level::Info };
         log::log!(level, "heal: {item}");
         item
+    }
+}
+
+impl From<Gap> for Item {
+    fn from(gap: Gap) -> Self {
+        let item = Self::due(Subject::Unchecked, format!("check {}", gap.subject), "");
+        Self { remains: gap.has_remedy, ..item.left(gap.doubt.0) }
     }
 }
 

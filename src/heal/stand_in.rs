@@ -1,7 +1,8 @@
 //! A namespace that stands in for a dead pod's.
 //!
 //! Upstream's bridge removes a pod's masquerade rules only if it finds the pod's addresses on its
-//! interface. So it is given an unconnected namespace that has them.
+//! interface. So it is given an unconnected namespace that has them. Some other plugins fail a DEL
+//! that has no namespace at all, and get an empty one.
 
 use std::fs::{self, File};
 use std::net::IpAddr;
@@ -19,13 +20,18 @@ pub struct StandIn {
 }
 
 impl StandIn {
+    /// It has `interface` only if there are `addresses`.
     pub fn new(interface: &str, addresses: &[IpAddr]) -> Result<Self> {
         let make = || -> Result<File> {
             unshare(CloneFlags::CLONE_NEWNET)?;
-            let inside = Rtnl::open()?;
-            inside.add_bridge(interface, None, None)?;
-            let link = inside.link(interface)?;
-            addresses.iter().try_for_each(|it| inside.add_address(&link, (*it).into(), true))?;
+            if !addresses.is_empty() {
+                let inside = Rtnl::open()?;
+                inside.add_bridge(interface, None, None)?;
+                let link = inside.link(interface)?;
+                addresses
+                    .iter()
+                    .try_for_each(|it| inside.add_address(&link, (*it).into(), true))?;
+            }
             Ok(File::open("/proc/thread-self/ns/net")?)
         };
         let made = thread::scope(|scope| {

@@ -1,72 +1,88 @@
 //! Removes the native plugins' nftables table, and `route_localnet` with it, once no pod needs them.
+//!
+//! The rules of dead pods go with it. That needs no native plugin, and after `k3s-uninstall.sh`
+//! there is none.
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cni_shim_cni::json::Fields;
 use cni_shim_kernel::nftables::{Netfilter, Owner, TABLE};
 use cni_shim_kernel::sysctl;
 
-use super::{Item, Options, Subject};
+use super::options::Options;
+use super::plugins::Plugins;
+use super::repair::Repair;
+use super::report::{Busy, Item, Outcome, Subject};
+use crate::answer::Answer;
 use crate::catalog::RuleKind;
-use crate::pods::{Backend, Pod, Pods, State};
+use crate::pods::{Backend, Diagnosis, Pod, Pods, State};
 
 /// What bridge calls its bridge, unless the configuration names another.
 const DEFAULT_BRIDGE: &str = "cni0";
 
+pub fn plan<'a>(options: &'a Options, _: &Plugins, diagnosis: &'a Diagnosis) -> Vec<Repair<'a>> {
+    let pods = &diagnosis.pods;
+    Vec::from_iter(due(options, pods).map(|item| Repair::of_node(item, |_| remove(options, pods))))
+}
+
 /// Returns nothing if there is no table, or if a pod needs it.
 pub fn retire(options: &Options, pods: &Pods) -> Option<Item> {
-    let is_over = |pod: &Pod| pod.state == State::Dead && !pod.is_recent(options.grace);
-    let is_native = |pod: &&Pod| pod.rules.iter().any(|rule| rule.backend == Backend::Native);
-    if !pods.has_native_table
-        || pods.blindness.is_some()
-        || !pods.all.iter().filter(is_native).all(is_over)
-    {
+    let item = options.attempt(due(options, pods)?, || remove(options, pods));
+    Some(item).filter(|item| item.outcome != Outcome::Left)
+}
+
+fn due(options: &Options, pods: &Pods) -> Option<Item> {
+    let (Answer::Known(rules), Answer::Known(())) = (&pods.rules, &pods.sight) else { return None };
+    if !rules.has_native_table || !with_native_rules(pods).all(|pod| is_over(options, pod)) {
         return None;
     }
-    let has_host_port = |pod: &Pod| {
-        pod.rules.iter().any(|it| it.kind == RuleKind::HostPort)
-            || pod.duties().iter().any(|it| it.kind == RuleKind::HostPort)
-    };
-    let needs_localnet =
-        |pods: &Pods| pods.all.iter().any(|pod| !is_over(pod) && has_host_port(pod));
-    let keys = if needs_localnet(pods) { Vec::new() } else { localnet_keys(options) };
-    let also = if keys.is_empty() { "" } else { ", and turn route_localnet off" };
-    let item = Item::due(
-        Subject::NativeTable,
-        format!("remove the nftables table inet {TABLE}{also}"),
-        "no live pod needs it",
-    );
-    if options.dry_run {
-        return Some(item);
-    }
+    let also =
+        if localnet_keys(options, pods).is_empty() { "" } else { ", and turn route_localnet off" };
+    let what = format!("remove the nftables table inet {TABLE}{also}");
+    Some(Item::due(Subject::NativeTable, what, "no live pod needs it"))
+}
 
-    let dead =
-        BTreeSet::from_iter(pods.all.iter().filter(is_native).map(|pod| pod.id.container.as_str()));
+fn remove(options: &Options, pods: &Pods) -> Result<()> {
     let is_dead = |owner: &Owner| {
-        dead.iter().any(|id| {
+        with_native_rules(pods).map(|pod| pod.id.container.as_str()).any(|id| {
             owner.container() == Owner::new("", id, "").container() || owner.container() == Some(id)
         })
     };
-    let remove = || -> Result<bool> {
-        // The table has the rules that make route_localnet safe, so it goes second.
-        keys.iter().try_for_each(|key| sysctl::set(key, "0"))?;
-        let is_removed = Netfilter::open()
-            .and_then(|mut it| it.transact(|table| table.delete_table_if_unused(is_dead)));
-        // portmap sets the key after its rules, so an ADD that came meanwhile shows here.
-        if !keys.is_empty() && needs_localnet(&options.read_pods()) {
-            keys.iter().try_for_each(|key| sysctl::set(key, "1"))?;
-        }
-        Ok(is_removed?)
-    };
-    match remove() {
-        Ok(false) => None,
-        removed => Some(item.tried(removed.map(drop))),
+    // The table has the rules that make route_localnet safe, so it goes second.
+    let keys = localnet_keys(options, pods);
+    keys.iter().try_for_each(|key| sysctl::set(key, "0"))?;
+    let is_removed = Netfilter::open()
+        .and_then(|mut it| it.transact(|table| table.delete_table_if_unused(is_dead)));
+    // portmap sets the key after its rules, so an ADD that came meanwhile shows here.
+    if !keys.is_empty() && needs_localnet(options, &options.survey().look()) {
+        keys.iter().try_for_each(|key| sysctl::set(key, "1"))?;
     }
+    ensure!(is_removed?, Busy("a pod has come that needs it".into()));
+    Ok(())
 }
 
-/// The sysctls that are on for the pods' bridges. On any other link it is the operator's setting.
-fn localnet_keys(options: &Options) -> Vec<String> {
+fn with_native_rules(pods: &Pods) -> impl Iterator<Item = &Pod> {
+    pods.all.iter().filter(|pod| pod.rules.iter().any(|rule| rule.backend == Backend::Native))
+}
+
+fn is_over(options: &Options, pod: &Pod) -> bool {
+    pod.state == State::Dead && !pod.is_recent(options.grace)
+}
+
+fn needs_localnet(options: &Options, pods: &Pods) -> bool {
+    pods.all.iter().filter(|pod| !is_over(options, pod)).any(|pod| {
+        pod.rules.iter().any(|it| it.kind == RuleKind::HostPort)
+            || pod.expected_rules().iter().any(|it| it.kind == RuleKind::HostPort)
+    })
+}
+
+/// The sysctls that are on for the pods' bridges, unless a pod needs them. On any other link it is
+/// the operator's setting.
+fn localnet_keys(options: &Options, pods: &Pods) -> Vec<String> {
+    if needs_localnet(options, pods) {
+        return Vec::new();
+    }
     let named = options.needs.iter().filter_map(|need| need.config.text("bridge"));
     let bridges = BTreeSet::from_iter(named.chain([DEFAULT_BRIDGE]));
     let bridges = bridges.into_iter().filter(|name| cni_shim_cni::is_interface_name(name));

@@ -22,7 +22,7 @@ use serde_json::Value;
 use self::budget::Budget;
 pub use self::budget::Unchecked;
 pub use self::json::Fields;
-pub use self::network::Network;
+pub use self::network::{Network, plugins_beside};
 pub use self::walk::{Caller, plugin_of};
 use crate::node::{self, Kind, Runtime};
 
@@ -49,6 +49,8 @@ pub struct Need {
     pub hidden: bool,
     /// A file outside the stable directory that is searched later, and so does not serve it now.
     pub behind: Option<PathBuf>,
+    /// Another plugin runs it, and not the runtime.
+    pub is_delegate: bool,
     /// It is named by the meta-plugin form.
     pub is_meta: bool,
     /// Its caller completes `config` at each call, so what is absent now may be there then.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use cni_shim_cni::{Version, footprint, is_identifier};
@@ -127,11 +128,27 @@ impl Network {
     }
 }
 
+/// The plugins in the directory named after the network, beside its `file`, that were there at
+/// `time`. libcni runs them after the list's own, but leaves them out of its cache.
+pub fn plugins_beside(file: &Path, network: &str, time: SystemTime) -> Vec<Value> {
+    let files = files_in(&file.with_file_name(network), &["conf"]).unwrap_or_default();
+    let was_there =
+        |file: &&PathBuf| file.metadata().and_then(|it| it.modified()).is_ok_and(|it| it <= time);
+    let budget = Budget::of_network();
+    files.iter().filter(was_there).filter_map(|file| plugin_in(file, &budget).ok()).collect()
+}
+
+fn plugin_in(file: &Path, budget: &Budget) -> Result<Value> {
+    plugin(json::parse_within(&input::read(file)?, budget)?)
+}
+
 /// The plugins that libcni adds to a list from the directory that has the list's name.
 pub fn plugins_in(dir: &Path, budget: &Budget) -> Result<Vec<Value>> {
-    let read = |file: &PathBuf| plugin(json::parse_within(&input::read(file)?, budget)?);
     let files = files_in(dir, &["conf"]).unwrap_or_default();
-    files.iter().map(|file| read(file).with_context(|| format!("in {}", file.display()))).collect()
+    files
+        .iter()
+        .map(|file| plugin_in(file, budget).with_context(|| format!("in {}", file.display())))
+        .collect()
 }
 
 /// Checks the fields that libcni decodes before it runs a plugin.

@@ -122,6 +122,7 @@ impl Caller {
             Delegates::None => Ok(()),
             Delegates::Ipam => {
                 let ipam = config.field("ipam").text("type");
+                let caller = Self { nesting: caller.nesting + 1, ..caller };
                 needs.extend(ipam.map(|ipam| caller.need(ipam, &config)).transpose()?);
                 Ok(())
             }
@@ -156,6 +157,7 @@ impl Caller {
             hidden: found.as_ref().is_some_and(|(index, _)| Some(*index) < stable),
             elsewhere: found.map(|(_, file)| file),
             behind: files.map(|(_, file)| file).find(is_other),
+            is_delegate: self.nesting > 1,
             is_meta: false,
             derived: self.derived,
         })

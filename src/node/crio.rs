@@ -18,6 +18,7 @@ pub fn read(config: &Path, drop_ins: &Path, daemon: Option<&Process>) -> Runtime
         kind: Kind::CriO,
         internal_loopback: true,
         systemd_cgroup: true,
+        environment: daemon.and_then(Process::inherited),
         setting: setting(&drop_ins.join("99-cni-shim.conf")),
         ..Runtime::new("CRI-O")
     };

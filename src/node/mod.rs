@@ -15,16 +15,17 @@ pub mod stamp;
 pub mod tests;
 
 use std::iter;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cni_shim_entry::layout::STORE;
 use containerd::Daemon;
+pub use process::Environment;
 use process::Process;
 use rancher::Settings;
 use runtime::Setting;
 pub use runtime::{Kind, Runtime};
 
+pub use crate::os::same_file;
 use crate::text;
 
 const DEFAULT_BIN_DIR: &str = "/opt/cni/bin";
@@ -35,18 +36,9 @@ pub const RUN_DIR: &str = "/run/cni-shim";
 /// Where k3s and RKE2 write containerd's configuration, in their data dir.
 const GENERATED_CONFIG: &str = "agent/etc/containerd/config.toml";
 
-/// Whether two paths are equal or lead to one file.
-pub fn same_file(a: &Path, b: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|meta| (meta.dev(), meta.ino()));
-    a == b || identity(a).is_some_and(|a| Some(a) == identity(b))
-}
-
-/// A variable in the environment of the running runtime, which its plugins inherit.
-pub fn runtime_variable(name: &str) -> Option<String> {
-    let daemons = process::daemons();
-    let runtimes = daemons.iter().filter(|daemon| ["containerd", "crio"].contains(&&*daemon.name));
-    let mut pairs = runtimes.flat_map(Process::environment);
-    pairs.find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
+/// A variable that the plugins in `stable_dir` inherit from the running runtime.
+pub fn runtime_variable(stable_dir: &Path, name: &str) -> Option<String> {
+    runtimes(Some(stable_dir)).into_iter().next()?.environment?.remove(name)
 }
 
 /// The directories in `/proc` of the runtimes' daemons and their supervisors.
@@ -56,7 +48,8 @@ pub fn daemon_dirs() -> Vec<PathBuf> {
 
 /// The directory that the node's plugins are most likely managed in, or should be.
 pub fn likely_stable_dir() -> PathBuf {
-    let runtime = runtimes(None).into_iter().next();
+    let all = runtimes(None);
+    let (runtime, others) = (all.first(), all.iter().skip(1));
     let dirs = || runtime.iter().flat_map(|runtime| &runtime.bin_dirs).cloned();
     if let Some(data_dir) = runtime.as_ref().and_then(|runtime| runtime.k3s.as_ref()) {
         let used = dirs().find(|dir| dir.ends_with("data/cni"));
@@ -67,7 +60,9 @@ pub fn likely_stable_dir() -> PathBuf {
         .filter_map(|settings| Some(settings.data_dir()?.join("data/cni")));
     let beside_release =
         || Some(runtime.as_ref()?.versioned_dir()?.ancestors().nth(2)?.join("cni"));
-    (dirs().chain(of_k3s).find(|dir| dir.join(STORE).is_dir()))
+    // The runtime that pods use may be stopped, beside an idle one.
+    let of_others = others.flat_map(|runtime| &runtime.bin_dirs).cloned();
+    (dirs().chain(of_k3s).chain(of_others).find(|dir| dir.join(STORE).is_dir()))
         .or_else(beside_release)
         // What is under /usr belongs to the package manager.
         .or_else(|| dirs().find(|dir| !dir.starts_with("/usr")))
@@ -88,10 +83,10 @@ pub fn runtimes(stable_dir: Option<&Path>) -> Vec<Runtime> {
         // that its files do not show.
         let external = (!settings.dir_of_agent(&data_dir).join(GENERATED_CONFIG).exists())
             .then(|| besides_k3s(&daemons, has_own).into_iter().find(uses));
-        return Vec::from_iter(external.flatten().or_else(|| k3s(&data_dir, &settings)));
+        return Vec::from_iter(external.flatten().or_else(|| k3s(&data_dir, &settings, &daemons)));
     }
     let data_dir = settings.data_dir().filter(|_| has_own);
-    let mut found = Vec::from_iter(data_dir.and_then(|dir| k3s(&dir, &settings)));
+    let mut found = Vec::from_iter(data_dir.and_then(|dir| k3s(&dir, &settings, &daemons)));
     found.extend(besides_k3s(&daemons, has_own));
     found.sort_by_key(|runtime| !uses(runtime));
     if found.is_empty() {
@@ -132,10 +127,18 @@ fn unknown(stable_dir: &Path) -> Option<Runtime> {
 }
 
 /// k3s's containerd is not asked: its program is all of k3s, and k3s writes what counts in its file.
-fn k3s(data_dir: &Path, settings: &Settings) -> Option<Runtime> {
+fn k3s(data_dir: &Path, settings: &Settings, daemons: &[Process]) -> Option<Runtime> {
     let agent = settings.dir_of_agent(data_dir);
     let config = agent.join(GENERATED_CONFIG);
-    let runtime = Runtime { k3s: Some(data_dir.into()), ..Runtime::new("k3s's containerd") };
+    let is_k3s = |it: &&Process| ["k3s-server", "k3s-agent"].contains(&&*it.name);
+    let is_its = |it: &&Process| {
+        it.path_flag(&["config", "c"]).as_ref() == Some(&config)
+            || daemons.iter().filter(is_k3s).any(|k3s| k3s.pid == it.parent)
+    };
+    let containerd = daemons.iter().filter(|it| it.name == "containerd").filter(is_its);
+    let environment = containerd.chain(daemons.iter().filter(is_k3s)).find_map(Process::inherited);
+    let runtime =
+        Runtime { k3s: Some(data_dir.into()), environment, ..Runtime::new("k3s's containerd") };
     let daemon = Daemon { state: Some("/run/k3s/containerd".into()), program: None };
     let mut runtime = containerd::read(runtime, &config, daemon)?;
     runtime.unreadable.extend_from_slice(&settings.unreadable);
@@ -157,7 +160,8 @@ fn besides_k3s(daemons: &[Process], k3s_has_own: bool) -> Vec<Runtime> {
     let named = |name| daemons.iter().filter(move |daemon| daemon.name == name);
     let containerd = |name, config: &Path, state, process: Option<&Process>| {
         let daemon = Daemon { state, program: process.and_then(ask::program_of) };
-        containerd::read(Runtime::new(name), config, daemon)
+        let environment = process.and_then(Process::inherited);
+        containerd::read(Runtime { environment, ..Runtime::new(name) }, config, daemon)
     };
     let bundled = |name, config: PathBuf, state: &str| {
         let is_its = |it: &&Process| it.path_flag(&["config", "c"]).as_ref() == Some(&config);

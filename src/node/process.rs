@@ -1,12 +1,20 @@
 //! The node's own running daemons.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+
+use procfs_core::FromRead;
+use procfs_core::process::Status;
 
 use super::input;
 use crate::os;
 
+pub type Environment = BTreeMap<String, String>;
+
 pub struct Process {
+    pub pid: i32,
+    pub parent: i32,
     /// Its directory in `/proc`.
     pub dir: PathBuf,
     pub name: String,
@@ -26,6 +34,14 @@ impl Process {
         nul_separated(&self.dir.join("environ"))
     }
 
+    /// The environment that its children get. k3s's title overwrites its first variable, so one
+    /// with no `PATH` is taken for unknown.
+    pub fn inherited(&self) -> Option<Environment> {
+        let pair = |pair: &String| pair.split_once('=').map(|(name, to)| (name.into(), to.into()));
+        let all = Environment::from_iter(self.environment().iter().filter_map(pair));
+        all.contains_key("PATH").then_some(all)
+    }
+
     /// The value of a flag that names a file.
     pub fn path_flag(&self, names: &[&str]) -> Option<PathBuf> {
         let cwd = fs::read_link(self.dir.join("cwd")).unwrap_or_else(|_| "/".into());
@@ -41,17 +57,17 @@ pub fn daemons() -> Vec<Process> {
         ["containerd", "crio", "k3s", "k3s-agent", "k3s-server", "kubelet", "rke2"];
     let daemon = |dir: PathBuf| {
         let name = fs::read_to_string(dir.join("comm")).ok()?.trim_end().to_owned();
-        let wanted = NAMES.contains(&name.as_str())
-            && belongs_to_node(&fs::read_to_string(dir.join("status")).ok()?);
-        wanted.then(|| Process { args: nul_separated(&dir.join("cmdline")), dir, name })
+        NAMES.contains(&name.as_str()).then_some(())?;
+        let status = Status::from_file(dir.join("status")).ok().filter(belongs_to_node)?;
+        let args = nul_separated(&dir.join("cmdline"));
+        Some(Process { pid: status.pid, parent: status.ppid, dir, name, args })
     };
     os::processes().filter_map(|(_, dir)| daemon(dir)).filter(|p| !p.args.is_empty()).collect()
 }
 
-fn belongs_to_node(status: &str) -> bool {
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
-    field("Uid:").is_some_and(|ids| ids.split_whitespace().all(|id| id == "0"))
-        && field("NSpid:").is_none_or(|pids| pids.split_whitespace().count() == 1)
+fn belongs_to_node(status: &Status) -> bool {
+    [status.ruid, status.euid, status.suid, status.fuid] == [0; 4]
+        && status.nspid.as_ref().is_none_or(|pids| pids.len() == 1)
 }
 
 fn nul_separated(path: &Path) -> Vec<String> {
@@ -88,8 +104,14 @@ mod tests {
 
     #[test]
     fn users_and_containers_cannot_pose_as_the_runtime() {
-        assert!(belongs_to_node("Uid:\t0\t0\t0\t0\nNSpid:\t812\n"));
-        assert!(!belongs_to_node("Uid:\t1000\t0\t0\t0\nNSpid:\t812\n"));
-        assert!(!belongs_to_node("Uid:\t0\t0\t0\t0\nNSpid:\t812\t1\n"));
+        let belongs = |ruid, nspid: &[i32]| {
+            let mut status = Status::from_file("/proc/self/status").unwrap();
+            (status.ruid, status.euid, status.suid, status.fuid) = (ruid, 0, 0, 0);
+            status.nspid = Some(nspid.into());
+            belongs_to_node(&status)
+        };
+        assert!(belongs(0, &[812]));
+        assert!(!belongs(1000, &[812]));
+        assert!(!belongs(0, &[812, 1]));
     }
 }

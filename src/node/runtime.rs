@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::process::Environment;
 use super::{DEFAULT_BIN_DIR, GENERATED_CONFIG, ask, input, same_file};
 use crate::{catalog, text};
 
@@ -34,6 +35,8 @@ pub struct Runtime {
     pub assumption: Option<String>,
     /// The data dir of the k3s that it belongs to.
     pub k3s: Option<PathBuf>,
+    /// What its plugins inherit, if it is running and this process may see that.
+    pub environment: Option<Environment>,
     pub(super) setting: Setting,
 }
 
@@ -75,6 +78,7 @@ impl Runtime {
             unreadable: Vec::new(),
             assumption: None,
             k3s: None,
+            environment: None,
             setting: Setting::default(),
         }
     }

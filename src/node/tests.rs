@@ -135,7 +135,7 @@ fn k3s_without_flannel_keeps_containerds_defaults() {
     let data = TempDir::new().unwrap();
     let config = format!("data-dir: {:?}\nflannel-backend: none", data.path());
     let root = tree(&[("etc/rancher/k3s/config.yaml", &config)]);
-    let runtime = k3s(data.path(), &Settings::read("k3s", root.path(), &[])).unwrap();
+    let runtime = k3s(data.path(), &Settings::read("k3s", root.path(), &[]), &[]).unwrap();
     assert!(runtime.remedy(Path::new("/s")).contains("--dir /opt/cni/bin"));
 }
 

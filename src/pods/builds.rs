@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use cni_shim_cni::json::Fields;
 
-use super::{Pod, networks};
+use super::networks;
+use super::pod::Pod;
 use crate::names::{BundleId, Generation, PluginName};
 use crate::netconf::Need;
 use crate::store::{Build, Bundle, Store, Table};

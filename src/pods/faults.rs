@@ -1,23 +1,23 @@
 //! What is wrong with the node's pods. `doctor` reports it, and `heal` repairs what it can.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::thread;
 use std::time::Duration;
 
-use super::pod::is_recent;
-use super::rules::{Port, Rule};
-use super::{Call, Lease, Pod, PodId, Pods, Stage, State, modified};
+use cni_shim_cni::json::Fields;
+
+use super::calls::{Call, FileLocks, HANG, Holder};
+use super::files::{self, modified};
+use super::list::Pods;
+use super::pod::{Pod, PodId, Stage, State, is_recent};
+use super::rule::{Port, Rule};
+use crate::answer::Answer;
 use crate::catalog::RuleKind;
 use crate::names::Time;
 use crate::netconf::Need;
-use crate::store::Store;
 
-/// Between two plugins of a chain no process is at work, and the pod is half set up or half gone.
-const SECOND_LOOK: Duration = Duration::from_millis(150);
-/// A call that has run for this long hangs.
-const HANG: Duration = Duration::from_secs(60);
 /// A DEL keeps failing if its pod is still cached this long after the first.
 const FAILING_DEL: Duration = Duration::from_secs(60);
 /// A pod is in a loop if it has had this many sandboxes on record, and lost one within [`LOOP_PAUSE`].
@@ -27,145 +27,136 @@ const LOOP_PAUSE: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug)]
 pub enum Fault {
     /// A dead pod still has a lease, a rule or a file.
-    Leak {
-        pod: PodId,
-    },
-    /// A lease names no container, so no DEL frees it, and nothing has its address.
-    EmptyLease {
-        lease: Lease,
-    },
+    Leak { pod: PodId },
+    /// A lease names no container, or the firewall plugin's rules are for an address that no pod
+    /// has, so no DEL frees them. It is one of [`Pods::nameless`].
+    NamelessLeak { address: IpAddr },
+    /// The bandwidth plugin's link has outlived its pod.
+    IdleLink { name: String },
     /// A file of a cache, of flannel or of multus is not JSON, and can fail a DEL.
-    EmptyFile {
-        path: PathBuf,
-    },
+    EmptyFile { path: PathBuf },
     /// The rules that a live pod got on this network are gone.
-    LostRules {
-        pod: PodId,
-        kind: RuleKind,
-        network: String,
-    },
+    LostRules { pod: PodId, kind: RuleKind, network: String },
     /// A dead pod's rule gets the traffic for a live pod's hostPort.
-    ShadowedPort {
-        dead: PodId,
-        live: PodId,
-        port: Port,
-    },
+    ShadowedPort { dead: PodId, live: PodId, port: Port },
     /// Live pods on one network have the same address.
-    SharedAddress {
-        address: IpAddr,
-        pods: Vec<PodId>,
-    },
+    SharedAddress { address: IpAddr, pods: Vec<PodId> },
     /// The runtime has not got through the pod's DEL since this time.
-    FailingDel {
-        pod: PodId,
-        since: Time,
-    },
+    FailingDel { pod: PodId, since: Time },
     /// The pod `namespace/name` has had this many sandboxes in the last five minutes.
-    RepeatedSandboxes {
-        name: String,
-        count: usize,
-    },
+    RepeatedSandboxes { name: String, count: usize },
     HangingCall {
         pod: PodId,
         call: Call,
+        /// The process that has the lock for which it waits.
+        holder: Option<Holder>,
     },
+    /// A call hangs, its caller is gone, and it keeps other calls or the pod's clean-up waiting.
+    /// These are its processes.
+    OrphanedCall { pod: PodId, calls: Vec<Call> },
 }
 
 impl Fault {
     /// What it is about, without what changes between two looks.
-    fn subject(&self) -> String {
+    pub(super) fn subject(&self) -> String {
         match self {
             Self::RepeatedSandboxes { name, .. } => name.clone(),
             Self::HangingCall { call, .. } => call.pid.to_string(),
+            Self::OrphanedCall { pod, .. } => format!("orphan {}", pod.container),
             _ => format!("{self:?}"),
         }
     }
 }
 
-#[derive(Default)]
-pub struct Diagnosis {
-    pub pods: Pods,
-    pub faults: Vec<Fault>,
-}
-
-impl Diagnosis {
-    /// The pods of each [`Fault::Leak`].
-    pub fn leaking(&self) -> impl Iterator<Item = &Pod> {
-        self.faults.iter().filter_map(|fault| match fault {
-            Fault::Leak { pod } => self.pods.get(&pod.container),
-            _ => None,
-        })
-    }
-}
-
-/// Reads the pods. If anything is wrong it reads them again, and keeps what both looks found.
-///
-/// A lease with no known namespace is not judged until it is older than `grace`.
-pub fn diagnose(store: &Store, needs: &[Need], grace: Duration) -> Diagnosis {
-    let look = || {
-        let pods = Pods::read_with(store, needs, grace);
-        Diagnosis { faults: pods.faults(grace), pods }
-    };
-    let first = look();
-    if first.faults.is_empty() {
-        return first;
-    }
-    let suspects = std::collections::BTreeSet::from_iter(first.faults.iter().map(Fault::subject));
-    drop(first);
-    thread::sleep(SECOND_LOOK);
-    let mut second = look();
-    second.faults.retain(|fault| suspects.contains(&fault.subject()));
-    second
-}
-
 impl Pods {
-    fn faults(&self, grace: Duration) -> Vec<Fault> {
+    /// `needs` are those of the node's configurations.
+    pub(super) fn faults(&self, needs: &[Need], grace: Duration) -> Vec<Fault> {
         let mut faults = Vec::new();
         for pod in &self.all {
-            let id = || pod.id.clone();
             if pod.state == State::Dead && pod.holds_anything() {
-                faults.push(Fault::Leak { pod: id() });
+                faults.push(Fault::Leak { pod: pod.id.clone() });
             }
             faults.extend(self.lost_rules(pod));
-            if let Some(since) = pod.deleted().filter(|since| !is_recent(*since, FAILING_DEL))
-                && pod.cached.iter().any(|cached| !cached.is_delegate)
-            {
-                faults.push(Fault::FailingDel { pod: id(), since });
-            }
-            // A daemon that a plugin left running keeps the variables of an ADD that is over.
-            let is_added = pod.cached.iter().any(|it| !it.is_delegate && it.pod.ifname != "lo");
-            let calls = pod.calls.iter().filter(|call| call.command != "ADD" || !is_added);
-            // The youngest of the processes is the one that the others wait for.
-            let hanging = calls.filter(|call| call.age >= HANG);
-            let hanging = hanging.max_by_key(|call| (std::cmp::Reverse(call.age), call.pid));
-            faults.extend(hanging.map(|call| Fault::HangingCall { pod: id(), call: call.clone() }));
+            faults.extend(failing_del(pod, needs));
         }
-        let dead =
-            self.nameless.iter().filter(|it| it.state == State::Dead).flat_map(|it| &it.leases);
-        faults.extend(dead.map(|lease| Fault::EmptyLease { lease: lease.clone() }));
+        let dead = self.nameless.iter().filter(|it| it.state == State::Dead);
+        faults.extend(dead.flat_map(Pod::addresses).map(|address| Fault::NamelessLeak { address }));
+        if let Answer::Known(links) = &self.idle_links {
+            faults.extend(links.iter().map(|link| Fault::IdleLink { name: link.name.clone() }));
+        }
         faults.extend(self.empty_files(grace).map(|path| Fault::EmptyFile { path: path.clone() }));
+        faults.extend(self.hanging_calls(needs));
         faults.extend(self.shadowed_ports());
         faults.extend(self.shared_addresses());
         faults.extend(self.repeated_sandboxes());
         faults
     }
 
-    /// Only a pod that is known to have its interface counts: a DEL removes the rules first.
-    fn lost_rules(&self, pod: &Pod) -> Vec<Fault> {
-        if self.blindness.is_some() || pod.stage() != Stage::Attached || !pod.calls.is_empty() {
+    fn hanging_calls(&self, needs: &[Need]) -> Vec<Fault> {
+        let hangs = |pod: &Pod, call: &Call| pod.awaits(call) && call.age() >= HANG;
+        let pods =
+            Vec::from_iter(self.all.iter().filter(|pod| pod.calls.iter().any(|it| hangs(pod, it))));
+        if pods.is_empty() {
             return Vec::new();
         }
-        let duties = pod.duties().into_iter().filter(|duty| {
-            pod.links.as_ref().is_some_and(|links| links.contains(&duty.cached.pod.ifname))
-                && duty.is_neglected(pod, self)
+        let locks = FileLocks::read();
+        let lease_dirs = files::lease_dirs(&Vec::from_iter(needs));
+        let lease_locks = lease_dirs.iter().filter_map(|dir| dir.join("lock").metadata().ok());
+        let lease_locks = Vec::from_iter(lease_locks.map(|lock| lock.ino()));
+        // Any other process of an ADD could be a daemon that a live pod needs.
+        let is_in_the_way = |call: &Call| {
+            call.command == "DEL" && !locks.awaited.contains_key(&call.pid)
+                || locks.awaited.values().any(|holder| holder.pid == call.pid)
+                || locks
+                    .held
+                    .get(&call.pid)
+                    .is_some_and(|held| held.iter().any(|it| lease_locks.contains(it)))
+        };
+        let mut faults = Vec::new();
+        for pod in pods {
+            let first_of = |call: &Call| {
+                let parent = |call: &&Call| pod.calls.iter().find(|it| it.pid == call.parent);
+                let mut line =
+                    std::iter::successors(pod.calls.iter().find(|it| it.pid == call.pid), parent)
+                        .take(pod.calls.len());
+                line.by_ref().last().map_or(call.pid, |first| first.pid)
+            };
+            for first in pod.calls.iter().filter(|it| first_of(it) == it.pid && hangs(pod, it)) {
+                let calls = Vec::from_iter(
+                    pod.calls.iter().filter(|it| first_of(it) == first.pid).cloned(),
+                );
+                let pod = pod.id.clone();
+                if calls.iter().any(is_in_the_way) && first.has_lost_its_caller() {
+                    faults.push(Fault::OrphanedCall { pod, calls });
+                    continue;
+                }
+                // The youngest of the processes is the one that the others wait for.
+                let hanging = calls.into_iter().filter(|call| call.age() >= HANG);
+                faults.extend(hanging.max_by_key(|call| (call.started, call.pid)).map(|call| {
+                    Fault::HangingCall { pod, holder: locks.awaited.get(&call.pid).cloned(), call }
+                }));
+            }
+        }
+        faults
+    }
+
+    /// Only a pod that is known to have its interface counts: a DEL removes the rules first.
+    fn lost_rules(&self, pod: &Pod) -> Vec<Fault> {
+        let is_seen = self.sight == Answer::Known(());
+        if !is_seen || pod.stage() != Stage::Attached || pod.calls.iter().any(|it| pod.awaits(it)) {
+            return Vec::new();
+        }
+        let Some(links) = &pod.links else { return Vec::new() };
+        let lost = pod.expected_rules().into_iter().filter(|expected| {
+            links.contains(&expected.link.cached.pod.ifname)
+                && matches!(expected.missing(pod, self), Answer::Known(missing) if !missing.is_empty())
         });
-        duties
-            .map(|it| Fault::LostRules {
-                pod: pod.id.clone(),
-                kind: it.kind,
-                network: it.list.name,
-            })
-            .collect()
+        lost.map(|it| Fault::LostRules {
+            pod: pod.id.clone(),
+            kind: it.kind,
+            network: it.link.list.name,
+        })
+        .collect()
     }
 
     /// A running pod's file is left out: the native flannel does without its content, but takes
@@ -178,7 +169,7 @@ impl Pods {
             .filter(|pod| pod.state == State::Dead || pod.stage() == Stage::DelFailed);
         let of_pods = ended.flat_map(|pod| {
             let cached = pod.cached.iter().filter(|it| it.is_damaged).map(|it| &it.path);
-            cached.chain(pod.saved.iter().filter(|it| it.is_damaged).map(|it| &it.path))
+            cached.chain(pod.saved.iter().filter(|it| it.is_damaged).map(|it| &it.file.path))
         });
         of_pods.chain(&self.unclaimed_files).filter(is_old)
     }
@@ -195,7 +186,7 @@ impl Pods {
                 && dead.rank < live.rank
                 && dead.address != live.address
         };
-        let mut found = std::collections::BTreeSet::new();
+        let mut found = BTreeSet::new();
         for (dead, stale, taken) in mappings(State::Dead) {
             let victims = mappings(State::Live)
                 .filter(|(_, rule, port)| takes((stale, taken), (rule, *port)));
@@ -246,4 +237,16 @@ impl Pods {
         };
         sandboxes.into_iter().map(fault).collect()
     }
+}
+
+/// A DEL that succeeds removes the pod's file from the cache, but only that of the network which the
+/// runtime has now. It then removes the namespace.
+fn failing_del(pod: &Pod, needs: &[Need]) -> Option<Fault> {
+    let since = pod.deleted().filter(|since| !is_recent(*since, FAILING_DEL))?;
+    let in_use = || needs.iter().filter(|need| need.wins && !need.is_delegate);
+    let is_in_use = |network: &str| in_use().any(|need| need.config.text("name") == Some(network));
+    let mut cached = pod.cached.iter().filter(|it| !it.is_delegate);
+    let is_awaited =
+        cached.any(|it| pod.state != State::Dead || it.is_damaged || is_in_use(&it.network));
+    is_awaited.then(|| Fault::FailingDel { pod: pod.id.clone(), since })
 }

@@ -7,8 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::files::{Lease, is_generated};
 use super::namespaces::{Found, Namespace, Namespaces};
-use super::{Pod, State};
+use super::pod::{Pod, State};
+use crate::answer::Answer;
+use crate::catalog::RuleKind;
 
 pub struct Verdict {
     pub state: State,
@@ -22,7 +25,7 @@ pub struct Judge<'a> {
     namespaces: &'a Namespaces,
     grace: Duration,
     /// The networks that a configuration or a cache names.
-    networks: &'a BTreeSet<String>,
+    networks: &'a BTreeSet<&'a str>,
     /// The container that each lease names.
     lessees: BTreeSet<(IpAddr, &'a str)>,
     /// The namespaces that have each address.
@@ -41,7 +44,7 @@ impl<'a> Judge<'a> {
     pub fn new(
         pods: &'a [Pod],
         namespaces: &'a Namespaces,
-        networks: &'a BTreeSet<String>,
+        networks: &'a BTreeSet<&'a str>,
         grace: Duration,
     ) -> Self {
         let leases = |pod: &'a Pod| pod.leases.iter().map(|it| (it.address, &*pod.id.container));
@@ -184,8 +187,8 @@ impl<'a> Judge<'a> {
         if let Some(call) = pod.calls.first() {
             return Some(format!("its {} is running", call.command));
         }
-        if let Some(blindness) = self.namespaces.blindness {
-            return Some(blindness.into());
+        if let Answer::Unknown(doubt) = &self.namespaces.sight {
+            return Some(doubt.to_string());
         }
         if found == Some(Found::Unknown) {
             return Some("this process may not open its namespace".into());
@@ -201,6 +204,13 @@ impl<'a> Judge<'a> {
                 return Some(format!("an interface has {address}, which is leased to it"));
             }
         }
+        // The firewall plugin's rules serve whoever has their address.
+        let accepts = pod.rules.iter().filter(|rule| rule.kind == RuleKind::Firewall);
+        if let Some(used) =
+            accepts.filter_map(|it| it.address).find(|it| self.namespaces.is_used(*it))
+        {
+            return Some(format!("an interface has {used}"));
+        }
         if found.is_none()
             && pod.addresses().is_empty()
             && pod.rules.is_empty()
@@ -214,18 +224,25 @@ impl<'a> Judge<'a> {
         {
             return Some(format!("a namespace that no known pod has uses its address {address}"));
         }
-        // host-local also serves what has no namespace, such as a virtual machine.
+        // host-local also serves daemons and virtual machines, and people reserve addresses by hand.
         let id = &pod.id.container;
-        let is_sandbox_id =
-            id.is_empty() || id.len() == 64 && id.bytes().all(|it| it.is_ascii_hexdigit());
-        let is_only_leased = found.is_none() && pod.rules.is_empty() && pod.saved.is_empty();
-        if is_only_leased
-            && !is_sandbox_id
-            && !pod.leases.iter().any(|it| self.networks.contains(&it.network()))
+        if !pod.leases.is_empty()
+            && pod.cached.is_empty()
+            && pod.rules.is_empty()
+            && pod.saved.is_empty()
         {
-            return Some(
-                "no configuration names its network, so it may not be a pod at all".into(),
-            );
+            if !id.is_empty() && !is_generated(id) && pod.id.name.is_none() {
+                return Some(
+                    "its lease has no ID that a runtime makes, so it may be a reservation".into(),
+                );
+            }
+            let is_sandbox_id = id.is_empty() || id.len() == 64;
+            let is_configured = |it: &Lease| self.networks.contains(it.network().as_str());
+            if found.is_none() && !is_sandbox_id && !pod.leases.iter().any(is_configured) {
+                return Some(
+                    "no configuration names its network, so it may not be a pod at all".into(),
+                );
+            }
         }
         if found.is_none() && pod.is_recent(self.grace) {
             return Some("its namespace is not known, and its ADD may not be over".into());

@@ -3,19 +3,22 @@
 //! A caller in a container or under systemd's sandboxing has other mounts than the runtime, so a
 //! path that is missing for it proves nothing. The runtime's own table in `/proc` does.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::{node, os};
+use cni_shim_kernel::mounts::{self, MountInfo};
+
+use crate::node;
 
 /// The inode of the PID namespace that the kernel starts with.
 const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 /// Whose mounts were read.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Witness {
+pub enum MountView {
     /// A runtime's daemon, or the machine's own first process.
     Node,
     /// The first process of a PID namespace in which no runtime runs. That is a node in a
@@ -26,16 +29,11 @@ pub enum Witness {
 }
 
 pub struct Mounts {
-    pub witness: Witness,
+    pub view: MountView,
     /// Each namespace's mount point, with the directory in `/proc` of a process that has it.
     namespaces: BTreeMap<PathBuf, PathBuf>,
-}
-
-/// A line of `mountinfo`.
-struct Mount<'a> {
-    /// What is mounted: a directory of the file system, or `net:[INODE]`.
-    root: &'a str,
-    point: PathBuf,
+    /// The last part of each of those mount points.
+    names: BTreeSet<OsString>,
 }
 
 impl Mounts {
@@ -46,31 +44,33 @@ impl Mounts {
         let mut namespaces = BTreeMap::new();
         let mut witnesses = Vec::new();
         for process in runtimes.iter().map(PathBuf::as_path).chain([init, own]) {
-            let Ok(table) = fs::read(process.join("mountinfo")) else { continue };
-            let table = String::from_utf8_lossy(&table);
-            for mount in parse(&table).filter(|mount| mount.root.starts_with("net:[")) {
-                namespaces.entry(mount.point).or_insert_with(|| process.to_owned());
+            let Ok(table) = mounts::of(process) else { continue };
+            for mount in table.iter().filter(|mount| mounts::is_netns(mount)) {
+                namespaces.entry(mount.mount_point.clone()).or_insert_with(|| process.to_owned());
             }
             // Unlike `ns/net`, this file can be examined with no privilege.
             if inode(&process.join("net/dev")).is_some_and(|it| Some(it) == own_network) {
-                witnesses.push((process, is_state_borrowed(&table)));
+                witnesses.push((process, cni_state_is_bind_mounted(&table)));
             }
         }
 
         let is_machine = inode(&own.join("ns/pid")) == Some(FIRST_PID_NAMESPACE);
         let is_init = fs::read_link(own).is_ok_and(|pid| pid == Path::new("1"));
-        let witness = match witnesses.first() {
-            Some((first, _)) if runtimes.iter().any(|runtime| runtime == first) => Witness::Node,
-            _ if !runtimes.is_empty() => Witness::Nobody,
-            Some((first, _)) if *first == init && is_machine => Witness::Node,
-            Some((first, false)) if *first == init && !is_init => Witness::ContainerInit,
-            _ => Witness::Nobody,
+        let view = match witnesses.first() {
+            Some((first, _)) if runtimes.iter().any(|runtime| runtime == first) => MountView::Node,
+            _ if !runtimes.is_empty() => MountView::Nobody,
+            Some((first, _)) if *first == init && is_machine => MountView::Node,
+            Some((first, false)) if *first == init && !is_init => MountView::ContainerInit,
+            _ => MountView::Nobody,
         };
-        Self { witness, namespaces }
+        let names =
+            namespaces.keys().filter_map(|point| point.file_name()).map(Into::into).collect();
+        Self { view, namespaces, names }
     }
 
     /// A path by which the namespace that a runtime calls `netns` may be opened, if it is mounted.
     pub fn find(&self, netns: &Path) -> Option<PathBuf> {
+        self.names.get(netns.file_name()?)?;
         // The table has real paths, and /var/run is a link that this process may lack.
         let in_run = netns.strip_prefix("/var/run").map(|rest| Path::new("/run").join(rest));
         let resolved = || Some(netns.parent()?.canonicalize().ok()?.join(netns.file_name()?));
@@ -96,17 +96,9 @@ fn through((point, process): (&PathBuf, &PathBuf)) -> PathBuf {
 }
 
 /// Whether `/var/lib/cni` comes from a bind mount, as it does in a pod with a hostPath volume.
-fn is_state_borrowed(table: &str) -> bool {
-    let above = parse(table).filter(|mount| Path::new("/var/lib/cni").starts_with(&mount.point));
-    above.max_by_key(|mount| mount.point.as_os_str().len()).is_some_and(|mount| mount.root != "/")
-}
-
-fn parse(table: &str) -> impl Iterator<Item = Mount<'_>> {
-    table.lines().filter_map(|line| {
-        let mut fields = line.split(' ').skip(3);
-        let (root, point) = (fields.next()?, fields.next()?);
-        Some(Mount { root, point: os::mount_point(point.as_bytes()) })
-    })
+fn cni_state_is_bind_mounted(table: &[MountInfo]) -> bool {
+    let above = table.iter().filter(|it| Path::new("/var/lib/cni").starts_with(&it.mount_point));
+    above.max_by_key(|it| it.mount_point.as_os_str().len()).is_some_and(|mount| mount.root != "/")
 }
 
 #[cfg(test)]
@@ -114,15 +106,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_host_path_volume_is_borrowed_and_a_disk_of_its_own_is_not() {
-        let root = "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n";
-        assert!(!is_state_borrowed(&format!("{root}2 1 8:2 / /var rw - ext4 /dev/sda2 rw")));
-        assert!(is_state_borrowed(&format!("{root}2 1 8:3 /var/lib /var/lib rw - ext4 /dev/b rw")));
-    }
-
-    #[test]
-    fn a_mount_point_can_hold_a_space() {
-        let mount = parse(r"5 1 0:4 net:[4026532] /run/netns/a\040b rw - nsfs nsfs rw").next();
-        assert_eq!(mount.unwrap().point, Path::new("/run/netns/a b"));
+    fn a_host_path_volume_is_bind_mounted_and_a_disk_of_its_own_is_not() {
+        let with = |line: &str| {
+            let table = format!("1 0 8:1 / / rw - ext4 /dev/sda1 rw\n{line}");
+            cni_state_is_bind_mounted(&mounts::parse(table.as_bytes()).unwrap())
+        };
+        assert!(!with("2 1 8:2 / /var rw - ext4 /dev/sda2 rw"));
+        assert!(with("2 1 8:3 /var/lib /var/lib rw - ext4 /dev/b rw"));
     }
 }

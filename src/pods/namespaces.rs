@@ -11,7 +11,8 @@ use cni_shim_kernel::netns::Netns;
 use cni_shim_kernel::rtnl::{Link, Rtnl};
 use ipnetwork::IpNetwork;
 
-use super::mounts::{Mounts, Witness};
+use super::mounts::{MountView, Mounts};
+use crate::answer::Answer;
 use crate::os;
 
 /// A namespace other than the node's own.
@@ -50,13 +51,12 @@ pub enum Found {
     Nothing,
 }
 
-#[derive(Default)]
 pub struct Namespaces {
     pub all: Vec<Namespace>,
     pub host_links: Vec<Link>,
     pub host_addresses: Vec<IpAddr>,
-    /// Why a namespace that was not found may still exist, if that is so.
-    pub blindness: Option<&'static str>,
+    /// Unless this is known, a namespace that was not found may still exist.
+    pub sight: Answer<()>,
     by_path: BTreeMap<String, Found>,
 }
 
@@ -70,16 +70,17 @@ impl Namespaces {
         let read = thread::scope(|scope| {
             thread::Builder::new().spawn_scoped(scope, || Self::read_here(paths)).ok()?.join().ok()
         });
-        let blindness = Some("no thread could be started to read the namespaces");
-        read.unwrap_or_else(|| Self { blindness, ..Self::default() })
+        read.unwrap_or_else(|| Self::none(Answer::unknown("no thread could be started to look")))
+    }
+
+    fn none(sight: Answer<()>) -> Self {
+        let (all, host_links, host_addresses, by_path) = Default::default();
+        Self { all, host_links, host_addresses, sight, by_path }
     }
 
     fn read_here(paths: BTreeSet<&str>) -> Self {
         let Ok(mut reader) = Reader::start() else {
-            return Self {
-                blindness: Some("the node's links cannot be listed"),
-                ..Self::default()
-            };
+            return Self::none(Answer::unknown("the node's links cannot be listed"));
         };
         // After the links, so that the namespace of each link that was listed is mounted by now.
         let mounts = Mounts::read();
@@ -96,14 +97,23 @@ impl Namespaces {
         }
         let has_hidden = reader.follow_links();
 
-        let is_blind = match mounts.witness {
-            Witness::Node => false,
-            Witness::ContainerInit => has_hidden,
-            Witness::Nobody => true,
+        let is_blind = match mounts.view {
+            MountView::Node => false,
+            MountView::ContainerInit => has_hidden,
+            MountView::Nobody => true,
         };
-        let blindness = "this process cannot see the runtime's namespaces; run it on the node \
-                         itself, or with --root from a pod with hostNetwork";
-        Self { blindness: is_blind.then_some(blindness), ..reader.found }
+        if is_blind {
+            reader.found.sight = Answer::unknown(
+                "this process cannot see the runtime's namespaces; run it on the node itself, or \
+                 with --root from a pod with hostNetwork",
+            );
+        }
+        reader.found
+    }
+
+    /// Whether an interface has the address, on the node or in a namespace.
+    pub fn is_used(&self, address: IpAddr) -> bool {
+        self.host_addresses.contains(&address) || self.all.iter().any(|it| it.has_address(address))
     }
 
     pub fn at(&self, path: &str) -> Found {
@@ -135,7 +145,7 @@ impl Reader {
             host_subnets,
             by_inode: BTreeMap::from([((own.dev(), own.ino()), Found::OtherFile)]),
             by_id: BTreeMap::new(),
-            found: Namespaces { host_links, host_addresses, ..Namespaces::default() },
+            found: Namespaces { host_links, host_addresses, ..Namespaces::none(Answer::Known(())) },
         })
     }
 

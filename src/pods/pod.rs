@@ -9,9 +9,10 @@ use serde::Serialize;
 
 use super::calls::Call;
 use super::files::{Lease, Saved};
-use super::rules::Rule;
+use super::rule::Rule;
 use crate::names::{Generation, Time};
 use crate::node::libcni::Cached;
+use crate::node::stamp::Seen;
 use crate::store::attachments::Attachment;
 
 const LOOPBACK: &str = "lo";
@@ -138,10 +139,22 @@ impl Pod {
         self.touched.is_some_and(|touched| is_recent(touched, grace))
     }
 
-    /// Whether a call has removed or rewritten one of its files since they were read.
-    pub fn has_changed(&self) -> bool {
-        !(self.cached.iter().all(Cached::is_unchanged)
-            && self.leases.iter().all(Lease::is_unchanged))
+    /// Its files, as they were read. A call for it removes or rewrites them.
+    pub fn files(&self) -> impl Iterator<Item = Seen> {
+        let of_plugins =
+            self.leases.iter().map(|it| &it.file).chain(self.saved.iter().map(|it| &it.file));
+        self.cached.iter().map(Cached::seen).chain(of_plugins.cloned())
+    }
+
+    pub fn has_lease(&self, address: IpAddr) -> bool {
+        self.leases.iter().any(|lease| lease.address == address)
+    }
+
+    /// Whether the process is at work on a call. A daemon that a plugin left running keeps the
+    /// variables of an ADD that is over.
+    pub fn awaits(&self, call: &Call) -> bool {
+        let is_added = || self.cached.iter().any(|it| !it.is_delegate && it.pod.ifname != LOOPBACK);
+        call.command != "ADD" || !is_added()
     }
 
     pub fn addresses(&self) -> BTreeSet<IpAddr> {

@@ -1,7 +1,6 @@
 //! The netfilter rules that plugins have made for pods.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::net::IpAddr;
 
 use anyhow::Result;
@@ -10,100 +9,120 @@ use cni_shim_kernel::netlink;
 use cni_shim_kernel::nftables::{
     Element, Family, Mapping, Ruleset, Summary, TABLE, TableFamily, from_octets,
 };
+use rustix::thread::{CapabilitySet, capabilities};
 
+use super::pod::Pod;
+use super::rule::{Backend, Owner, Port, Rule};
+use crate::answer::Answer;
 use crate::catalog::RuleKind;
 
 /// The chain that holds upstream's hostPorts under iptables.
 const HOSTPORT_CHAIN: &str = "CNI-HOSTPORT-DNAT";
+/// Marks the packets that the chain after it masquerades.
+const MARK_CHAIN: &str = "CNI-HOSTPORT-SETMARK";
+const MASQUERADE_CHAIN: &str = "CNI-HOSTPORT-MASQ";
+/// The table of upstream's hostPorts under nftables, and its chains that hold the rules of pods.
+pub const HOSTPORT_TABLE: &str = "cni_hostport";
+pub const HOSTPORT_TABLE_CHAINS: [&str; 3] = ["hostip_hostports", "hostports", "masquerading"];
+pub const FAMILIES: [(Family, TableFamily); 2] =
+    [(Family::V4, TableFamily::Ip), (Family::V6, TableFamily::Ip6)];
 /// The chain of upstream's firewall plugin.
 const FIREWALL_CHAIN: &str = "CNI-FORWARD";
 /// Upstream cuts the comment of an nftables rule off at this length.
 const COMMENT_MAX: usize = 128;
 const NFTA_TABLE_NAME: u16 = 1;
 
-/// Who writes a rule. In this order they get to see a packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Backend {
-    IptablesLegacy,
-    IptablesNft,
-    /// Upstream's plugins with their nftables back end.
-    Nftables,
-    Native,
+#[derive(Default)]
+pub struct Rules {
+    /// Those that name their container.
+    pub owned: Vec<Rule>,
+    pub accepts: Vec<Accept>,
+    pub shared: SharedRules,
 }
 
-/// A port of the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Port {
-    pub number: u16,
-    /// An `IPPROTO_*` number.
-    pub protocol: u8,
-    /// `None` for all of the host's addresses.
-    pub address: Option<IpAddr>,
+/// What belongs to no one pod.
+#[derive(Default)]
+pub struct SharedRules {
+    pub has_native_table: bool,
 }
 
-impl fmt::Display for Port {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let protocol = match self.protocol.into() {
-            libc::IPPROTO_TCP => "tcp",
-            libc::IPPROTO_UDP => "udp",
-            _ => "sctp",
-        };
-        write!(f, "{}/{protocol}", self.number)
-    }
-}
-
-/// A hostPort or masquerade rule. These name the container that they were made for.
-#[derive(Clone, Debug)]
-pub struct Rule {
-    pub kind: RuleKind,
+/// An address that the firewall plugin's chain lets through. Those rules name no owner.
+pub struct Accept {
+    pub address: IpAddr,
     pub backend: Backend,
-    pub family: Family,
-    pub owner: Owner,
-    /// The pod's address.
-    pub address: Option<IpAddr>,
-    pub port: Option<Port>,
-    /// Packets get to it: the rules that all pods share are in place too.
-    pub is_hooked: bool,
-    /// Of two rules for one port, the one with the lower rank gets the traffic.
-    pub rank: (Backend, usize),
+    /// It has both of the plugin's rules: for what it sends, and for the replies.
+    pub is_pair: bool,
+    is_hooked: bool,
 }
 
-/// What a rule's comment says. A part that it leaves out is empty, and one that was cut short has
-/// a `~` where the cut is.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Owner {
-    pub network: String,
-    pub container: String,
-    pub interface: String,
-}
-
-impl Rule {
-    /// The table that it is in, as an operator would ask for it.
-    pub fn table(&self) -> String {
-        let six = if self.family == Family::V6 { "6" } else { "" };
-        match (self.backend, self.kind) {
-            (Backend::IptablesLegacy, _) => format!("ip{six}tables-legacy -t nat"),
-            (Backend::IptablesNft, _) => format!("ip{six}tables-nft -t nat"),
-            (Backend::Nftables, RuleKind::HostPort) => format!("table ip{six} cni_hostport"),
-            (Backend::Nftables, _) => "table inet cni_plugins_masquerade".into(),
-            (Backend::Native, _) => format!("table inet {TABLE}"),
+impl Accept {
+    pub fn rule(&self) -> Rule {
+        Rule {
+            kind: RuleKind::Firewall,
+            backend: self.backend,
+            family: Family::of(self.address),
+            owner: Owner::default(),
+            address: Some(self.address),
+            port: None,
+            is_hooked: self.is_hooked && self.is_pair,
+            rank: (self.backend, 0),
         }
     }
 }
 
-#[derive(Default)]
-pub struct Rules {
-    pub owned: Vec<Rule>,
-    /// The addresses that the firewall plugin's rules let through. Those rules name no owner.
-    pub forwarded: BTreeSet<IpAddr>,
-    pub has_native_table: bool,
+/// The back ends in which upstream's plugins have made their shared chain for rules of this kind. A
+/// flush of iptables empties a chain, but leaves it.
+pub fn backends_with_chains(kind: RuleKind) -> Result<BTreeSet<Backend>> {
+    let (table, chain) = if kind == RuleKind::Firewall {
+        ("filter", FIREWALL_CHAIN)
+    } else {
+        ("nat", HOSTPORT_CHAIN)
+    };
+    let (ruleset, mut backends) = (Ruleset::open()?, BTreeSet::new());
+    for (family, of_table) in FAMILIES {
+        let legacy = LegacyTable::read(family, table)?.is_some_and(|it| it.has_chain(chain));
+        let nft = ruleset.has_chain(of_table, table, chain)?;
+        let own = kind == RuleKind::HostPort
+            && ruleset.has_chain(of_table, HOSTPORT_TABLE, "hostports")?;
+        let found = [
+            (Backend::IptablesLegacy, legacy),
+            (Backend::IptablesNft, nft),
+            (Backend::Nftables, own),
+        ];
+        backends.extend(found.into_iter().filter(|it| it.1).map(|it| it.0));
+    }
+    Ok(backends)
+}
+
+/// Whether anything has used iptables-legacy's table for rules of this kind, since the boot.
+pub fn is_legacy_loaded(kind: RuleKind) -> Result<bool> {
+    let table = if kind == RuleKind::Firewall { "filter" } else { "nat" };
+    Ok(LegacyTable::read(Family::V4, table)?.is_some()
+        || LegacyTable::read(Family::V6, table)?.is_some())
 }
 
 impl Rules {
-    /// Fails unless all of them can be read.
-    pub fn read() -> Result<Self> {
+    pub fn read() -> Answer<Self> {
+        match Self::read_all() {
+            Ok(rules) => Answer::Known(rules),
+            Err(_) if !may_read() => {
+                Answer::unknown("reading them takes CAP_NET_ADMIN and CAP_NET_RAW")
+            }
+            Err(error) => Answer::unknown(format!("{error:#}")),
+        }
+    }
+
+    /// The rules of one pod: those that name it, and the firewall plugin's for its addresses.
+    pub fn of(&self, pod: &Pod) -> Vec<Rule> {
+        let owned = self.owned.iter().filter(|rule| rule.owner.is(&pod.id.container)).cloned();
+        let addresses = pod.addresses();
+        let accepts = self.accepts.iter().filter(|it| addresses.contains(&it.address));
+        owned.chain(accepts.map(Accept::rule)).collect()
+    }
+
+    fn read_all() -> Result<Self> {
         let (ruleset, mut rules) = (Ruleset::open()?, Self::default());
-        for (family, of_table) in [(Family::V4, TableFamily::Ip), (Family::V6, TableFamily::Ip6)] {
+        for (family, of_table) in FAMILIES {
             let (nat, filter) =
                 (LegacyTable::read(family, "nat")?, LegacyTable::read(family, "filter")?);
             rules.read_iptables(Backend::IptablesLegacy, family, |table, chain| {
@@ -112,13 +131,13 @@ impl Rules {
             })?;
             let chain = |table: &str, chain: &str| Ok(ruleset.summaries(of_table, table, chain)?);
             rules.read_iptables(Backend::IptablesNft, family, chain)?;
-            rules.read_nftables_hostports(family, |name| chain("cni_hostport", name))?;
+            rules.read_nftables_hostports(family, |name| chain(HOSTPORT_TABLE, name))?;
             rules.read_native(&ruleset, family)?;
         }
         rules.read_nftables_masquerade(&ruleset)?;
         let tables = ruleset.dump(libc::NFT_MSG_GETTABLE, TableFamily::Inet, &[])?;
         let name = |table: &Vec<u8>| netlink::attribute(table, NFTA_TABLE_NAME).map(netlink::text);
-        rules.has_native_table = tables.iter().filter_map(name).any(|name| name == TABLE);
+        rules.shared.has_native_table = tables.iter().filter_map(name).any(|name| name == TABLE);
         Ok(rules)
     }
 
@@ -155,26 +174,30 @@ impl Rules {
         let is_hooked = !entries.is_empty()
             && jumps("nat", "PREROUTING", HOSTPORT_CHAIN)?
             && jumps("nat", "OUTPUT", HOSTPORT_CHAIN)?;
+        let masquerades = is_hooked
+            && !chain("nat", MARK_CHAIN)?.is_empty()
+            && !chain("nat", MASQUERADE_CHAIN)?.is_empty()
+            && jumps("nat", "POSTROUTING", MASQUERADE_CHAIN)?;
         let mut seen = BTreeSet::new();
         for entry in &entries {
             // A pod has one entry for each protocol, and all lead to the same chain.
             let owner = quoted_owner(entry, "dnat name: \"");
             let Some(owner) = owner.filter(|owner| seen.insert(owner.clone())) else { continue };
-            let mut mappings = pods_chain(entry)?;
-            mappings.retain(|rule| rule.dnat_to.is_some());
-            if mappings.is_empty() {
-                self.push(
-                    RuleKind::HostPort,
-                    backend,
-                    family,
-                    owner.clone(),
-                    &Summary::default(),
-                    false,
-                );
-            }
+            let own_entries = entries.iter().filter(|it| it.jump == entry.jump);
+            let protocols = Vec::from_iter(own_entries.map(|it| it.protocol));
+            let (mappings, marks): (Vec<_>, Vec<_>) =
+                pods_chain(entry)?.into_iter().partition(|rule| rule.dnat_to.is_some());
+            let mut push = |rule: &Summary, is_hooked| {
+                self.push(RuleKind::HostPort, backend, family, owner.clone(), rule, is_hooked);
+            };
             for mapping in &mappings {
-                self.push(RuleKind::HostPort, backend, family, owner.clone(), mapping, is_hooked);
+                push(mapping, is_hooked && protocols.contains(&mapping.protocol));
             }
+            // With `externalSetMarkChain`, the rest of the way is kube-proxy's.
+            let is_marked =
+                |rule: &Summary| masquerades || rule.jump.as_deref() != Some(MARK_CHAIN);
+            let dnat_to = mappings.first().and_then(|it| it.dnat_to);
+            push(&Summary { dnat_to, ..Summary::default() }, marks.iter().any(is_marked));
         }
         for entry in chain("nat", "POSTROUTING")? {
             if let Some(owner) = quoted_owner(&entry, "name: \"") {
@@ -183,9 +206,13 @@ impl Rules {
             }
         }
         let accepts = chain("filter", FIREWALL_CHAIN)?;
-        if !accepts.is_empty() && jumps("filter", "FORWARD", FIREWALL_CHAIN)? {
-            self.forwarded.extend(accepts.iter().filter_map(|rule| rule.source));
-        }
+        let is_hooked = !accepts.is_empty() && jumps("filter", "FORWARD", FIREWALL_CHAIN)?;
+        let senders = BTreeSet::from_iter(accepts.iter().filter_map(|rule| rule.source));
+        let receivers = BTreeSet::from_iter(accepts.iter().filter_map(|rule| rule.destination));
+        self.accepts.extend(senders.union(&receivers).map(|address| {
+            let is_pair = senders.contains(address) && receivers.contains(address);
+            Accept { address: *address, backend, is_pair, is_hooked }
+        }));
         Ok(())
     }
 
@@ -194,12 +221,19 @@ impl Rules {
         family: Family,
         chain: impl Fn(&str) -> Result<Vec<Summary>>,
     ) -> Result<()> {
-        let is_hooked = !chain("prerouting")?.is_empty() && !chain("output")?.is_empty();
-        for name in ["hostip_hostports", "hostports", "masquerading"] {
-            for rule in chain(name)? {
+        // From release 1.9 the hooks lead to the pods' chains through one more.
+        let leads_on = |name| -> Result<bool> {
+            match chain(name)?.into_iter().find_map(|rule| rule.jump) {
+                Some(next) if next == "hostports_all" => Ok(!chain(&next)?.is_empty()),
+                next => Ok(next.is_some()),
+            }
+        };
+        let is_hooked = leads_on("prerouting")? && leads_on("output")?;
+        for name in HOSTPORT_TABLE_CHAINS {
+            for mut rule in chain(name)? {
                 let Some(container) = rule.comment.clone() else { continue };
-                let (owner, is_hooked) =
-                    (Owner { container, ..Owner::default() }, is_hooked && rule.dnat_to.is_some());
+                rule.dnat_to = rule.dnat_to.or(rule.destination);
+                let owner = Owner { container, ..Owner::default() };
                 self.push(RuleKind::HostPort, Backend::Nftables, family, owner, &rule, is_hooked);
             }
         }
@@ -239,10 +273,16 @@ impl Rules {
     /// `docs/hostports.md` describes the sets.
     fn read_native(&mut self, ruleset: &Ruleset, family: Family) -> Result<()> {
         let hostport_chains = &["prerouting", "output", "hostport_dnat"][..];
-        for (kind, set, chains) in [
-            (RuleKind::HostPort, "hostports", hostport_chains),
-            (RuleKind::HostPort, "displaced", hostport_chains),
-            (RuleKind::Masquerade, "pod_subnets", &["pod_masquerade"]),
+        for (kind, set, chains, summary) in [
+            (RuleKind::HostPort, "hostports", hostport_chains, native_mapping as Summarise),
+            (RuleKind::HostPort, "displaced", hostport_chains, native_mapping),
+            (
+                RuleKind::HostPort,
+                "snat_sources",
+                &["hostport_snat", "loopback_guard"],
+                native_peers,
+            ),
+            (RuleKind::Masquerade, "pod_subnets", &["pod_masquerade"], native_peers),
         ] {
             let set = format!("{set}{}", if family == Family::V4 { 4 } else { 6 });
             let elements = ruleset.elements(TableFamily::Inet, TABLE, &set)?;
@@ -258,7 +298,7 @@ impl Rules {
                     container: container.into(),
                     interface: interface.into(),
                 };
-                let rule = native_summary(kind, family, element).unwrap_or_default();
+                let rule = summary(family, element).unwrap_or_default();
                 self.push(kind, Backend::Native, family, owner, &rule, is_hooked);
             }
         }
@@ -273,14 +313,20 @@ fn quoted_owner(rule: &Summary, start: &str) -> Option<Owner> {
     Some(Owner { network: network.into(), container: container.into(), interface: String::new() })
 }
 
-fn native_summary(kind: RuleKind, family: Family, element: &Element) -> Option<Summary> {
-    let length = family.address_len();
-    if kind == RuleKind::Masquerade {
-        return Some(Summary {
-            source: from_octets(element.key.get(2 * length..)?),
-            ..Summary::default()
-        });
-    }
+fn may_read() -> bool {
+    let needed = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
+    capabilities(None).is_ok_and(|own| own.effective.contains(needed))
+}
+
+type Summarise = fn(Family, &Element) -> Option<Summary>;
+
+/// Reads an element whose key is the two ends of a subnet, and then the pod's address.
+fn native_peers(family: Family, element: &Element) -> Option<Summary> {
+    let pod = from_octets(element.key.get(2 * family.address_len()..)?);
+    Some(Summary { source: pod, dnat_to: pod, ..Summary::default() })
+}
+
+fn native_mapping(family: Family, element: &Element) -> Option<Summary> {
     let Mapping { protocol, host, pod } = Mapping::from_element(element, family)?;
     Some(Summary {
         destination: Some(host.ip()).filter(|it| !it.is_unspecified()),

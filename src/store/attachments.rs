@@ -85,11 +85,7 @@ impl Store {
         self.path(ATTACHMENTS).join(container)
     }
 
-    pub(super) fn records(
-        &self,
-        container: impl AsRef<Path>,
-        access: Access,
-    ) -> Result<Records, Errno> {
+    pub fn records(&self, container: impl AsRef<Path>, access: Access) -> Result<Records, Errno> {
         let path = self.record_path(container);
         Records::lock(access, || File::open_path(&path, access))
     }
@@ -108,8 +104,7 @@ impl Store {
     pub fn record_file(&self, container: &Path) -> Result<Option<RecordFile>> {
         let path = self.record_path(container);
         let open = || File::open_path(&path, Access::Read);
-        // Only the exclusive lock shows a call that has stopped while it was reading.
-        let (records, is_locked) = match Records::lock(Access::Update, open) {
+        let (records, is_locked) = match Records::lock(Access::Read, open) {
             Err(Errno::BUSY) => (open().and_then(Records::unlocked), true),
             records => (records, false),
         };

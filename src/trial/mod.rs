@@ -157,7 +157,7 @@ fn perform(script: &Script, stable_dir: &Path) -> Result<Vec<Step>, Stopped> {
 /// Where plugins find `iptables` and `nft`: in the runtime's `PATH`, in the usual places, or among
 /// those that k3s brings. Links are resolved, as NixOS's lead through `/run`.
 fn program_dirs(stable_dir: &Path) -> Vec<PathBuf> {
-    let runtimes = node::runtime_variable("PATH").unwrap_or_default();
+    let runtimes = node::runtime_variable(stable_dir, "PATH").unwrap_or_default();
     let k3s = K3s::beside(stable_dir).and_then(|k3s| k3s.release());
     let dirs = env::split_paths(&runtimes).chain(env::split_paths(STANDARD_PATH));
     let dirs = dirs.chain(k3s.map(|release| release.bin.join("aux")));

@@ -1,13 +1,12 @@
 //! Makes the machine's mounts read-only for the throwaway node, without waiting for any of them.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use cni_shim_kernel::mounts::{self, MountInfo};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use procfs_core::process::MountInfo;
 
 use crate::os;
 
@@ -102,18 +101,8 @@ fn detach_remote(mounts: &BTreeMap<PathBuf, MountInfo>, needed: &[PathBuf]) -> b
 
 /// The mounts that no other mount hides, by their paths.
 fn reachable() -> Result<BTreeMap<PathBuf, MountInfo>> {
-    // The parser takes only UTF-8, so other bytes get the escape that the kernel gives a space.
-    let escape = |byte: u8| match byte {
-        ..0x80 => char::from(byte).to_string(),
-        _ => format!("\\{byte:o}"),
-    };
-    let text = String::from_iter(fs::read("/proc/self/mountinfo")?.into_iter().map(escape));
-    let mut mounts = Vec::new();
-    for line in text.lines() {
-        let info = MountInfo::from_line(line).context("cannot read /proc/self/mountinfo")?;
-        mounts.push((os::mount_point(info.mount_point.as_os_str().as_encoded_bytes()), info));
-    }
-
+    let mounts = mounts::of("/proc/self".as_ref()).context("cannot read /proc/self/mountinfo")?;
+    let mounts = Vec::from_iter(mounts.into_iter().map(|info| (info.mount_point.clone(), info)));
     let is_on_another = |info: &MountInfo| {
         info.pid != info.mnt_id && mounts.iter().any(|(_, other)| other.mnt_id == info.pid)
     };

@@ -80,6 +80,10 @@ impl LegacyTable {
         rules
     }
 
+    pub fn has_chain(&self, chain: &str) -> bool {
+        self.start_of(chain).is_some()
+    }
+
     /// The offset of a chain's first rule.
     pub(crate) fn start_of(&self, chain: &str) -> Option<usize> {
         self.chains.iter().find_map(|(start, name)| (name == chain).then_some(*start))
@@ -111,9 +115,10 @@ impl LegacyTable {
 
     fn summary(&self, entry: &Entry) -> Summary {
         let length = self.family.address_len();
+        let field = |index: usize| entry.header.get(index * length..)?.get(..length);
         let address = |index: usize| {
-            from_octets(entry.header.get(index * length..)?.get(..length)?)
-                .filter(|it| !it.is_unspecified())
+            let is_single = field(index + 2)?.iter().all(|mask| *mask == u8::MAX);
+            from_octets(field(index)?).filter(|_| is_single)
         };
         // Two addresses with their masks, and two interface names with theirs, precede the protocol.
         let protocol = u16_at(entry.header, 4 * length + 4 * libc::IFNAMSIZ);

@@ -4,6 +4,7 @@ mod error;
 pub mod firewall;
 pub mod iptables;
 pub mod mac;
+pub mod mounts;
 pub mod netlink;
 pub mod netns;
 pub mod nftables;

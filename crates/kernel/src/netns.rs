@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
 
-use crate::{Context, Error, Result};
+use crate::{Context, Error, Result, mounts};
 
 const CURRENT: &str = "/proc/self/ns/net";
 
@@ -49,16 +49,12 @@ impl AsFd for Netns {
     }
 }
 
-/// Where other network namespaces are mounted, as a runtime mounts each pod's. White space in a
-/// path stays escaped, so such a path cannot be opened.
+/// Where other network namespaces are mounted, as a runtime mounts each pod's.
 pub fn mounted() -> Result<Vec<String>> {
-    let mounts = fs::read("/proc/self/mountinfo").cannot("list the mounts")?;
-    let path_of_netns = |mount: &str| {
-        let mut fields = mount.split(' ').skip(3);
-        let (root, path) = (fields.next()?, fields.next()?);
-        (root.starts_with("net:[") && !is_current(path)).then(|| path.to_owned())
-    };
-    Ok(String::from_utf8_lossy(&mounts).lines().filter_map(path_of_netns).collect())
+    let mounts = mounts::of("/proc/self".as_ref()).cannot("list the mounts")?;
+    let namespaces = mounts.into_iter().filter(mounts::is_netns);
+    let paths = namespaces.map(|mount| mount.mount_point.to_string_lossy().into_owned());
+    Ok(paths.filter(|path| !is_current(path)).collect())
 }
 
 /// Whether `path` names the namespace that this process is in.

@@ -61,10 +61,16 @@ impl From<io::Error> for Unfinished {
 impl Program<'_> {
     /// Nothing that the program started in its process group outlives this call.
     pub fn run(&self) -> Result<Output, Unfinished> {
+        self.run_while(&|| true)
+    }
+
+    /// The same, but the program's time is also up once `may_go_on` says no. It is asked every few
+    /// milliseconds.
+    pub fn run_while(&self, may_go_on: &dyn Fn() -> bool) -> Result<Output, Unfinished> {
         let mut child = self.spawn()?;
         let pid = Pid::from_raw(child.id().cast_signed());
         let mut streams = [Stream::new(child.stdout.take()), Stream::new(child.stderr.take())];
-        let collected = self.collect(pid, &mut streams);
+        let collected = self.collect(pid, &mut streams, may_go_on);
         // The child has not been reaped, so its number cannot have gone to another group.
         let _ = killpg(pid, Signal::SIGKILL);
         let _ = child.kill();
@@ -102,18 +108,23 @@ impl Program<'_> {
     }
 
     /// Reads until the child has exited. A process that it left behind may keep the pipes open.
-    fn collect(&self, pid: Pid, streams: &mut [Stream; 2]) -> Result<(), Unfinished> {
+    fn collect(
+        &self,
+        pid: Pid,
+        streams: &mut [Stream; 2],
+        may_go_on: &dyn Fn() -> bool,
+    ) -> Result<(), Unfinished> {
         let start = Instant::now();
         loop {
             let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
             let has_exited = waitid(Id::Pid(pid), flags) != Ok(WaitStatus::StillAlive);
-            if !read_some(streams, if has_exited { 0 } else { 20 })? && has_exited {
+            if !read_some(streams, if has_exited { 0 } else { 3 })? && has_exited {
                 return Ok(());
             }
             if streams.iter().any(|stream| stream.bytes.len() > OUTPUT_MAX) {
                 return Err(Unfinished::Flooded);
             }
-            if !has_exited && start.elapsed() >= self.timeout {
+            if !has_exited && (start.elapsed() >= self.timeout || !may_go_on()) {
                 return Err(Unfinished::TimedOut);
             }
         }

@@ -53,6 +53,11 @@ impl File {
         Ok(decode(&self.0.metadata()?))
     }
 
+    /// Sets the file's time to now, if that is allowed.
+    pub fn touch(&self) {
+        let _ = self.0.set_modified(SystemTime::now());
+    }
+
     pub fn try_lock(&self, lock: Lock) -> Result<(), Errno> {
         let attempt = match lock {
             Lock::Shared => self.0.try_lock_shared(),

@@ -21,6 +21,7 @@ const OPENAT: Syscall = Syscall(257, 56);
 const PREAD64: Syscall = Syscall(17, 67);
 const PWRITE64: Syscall = Syscall(18, 68);
 const READLINKAT: Syscall = Syscall(267, 78);
+const UTIMENSAT: Syscall = Syscall(280, 88);
 const WRITE: Syscall = Syscall(1, 64);
 
 const AT_FDCWD: usize = -100isize as usize;
@@ -96,6 +97,12 @@ impl File {
         // SAFETY: the buffer is as large as the larger `struct stat`.
         unsafe { FSTAT.make([self.0, stat.0.as_mut_ptr() as usize, 0, 0]) }?;
         Ok(stat.decode())
+    }
+
+    /// Sets the file's times to now, if that is allowed.
+    pub fn touch(&self) {
+        // SAFETY: both pointers may be null: the descriptor is the file, and the time is now.
+        let _ = unsafe { UTIMENSAT.make([self.0, 0, 0, 0]) };
     }
 
     pub fn try_lock(&self, lock: Lock) -> Result<(), Errno> {

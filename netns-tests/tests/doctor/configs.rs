@@ -6,8 +6,8 @@ const LEASE: &str = r#"
     mkdir -p $LEASES /var/lib/cni/results
     lease() {
         for n in $(seq 2 $1); do
-            printf 'pod-%s\r\neth0' $n >$LEASES/10.42.0.$n
-            : >/var/lib/cni/results/cbr0-pod-$n-eth0
+            printf 'pod-%064d\r\neth0' $n >$LEASES/10.42.0.$n
+            : >/var/lib/cni/results/cbr0-pod-$(printf %064d $n)-eth0
         done
         touch -d '1 hour ago' $LEASES/*
     }
@@ -148,20 +148,22 @@ fn leases() -> Vec<Fault> {
         harmless("a_full_node_of_110_pods", with("lease 111")),
         warning("range-used-up", "nearly", with("lease 240")).says("239 of the 253"),
         error("range-used-up", "wholly", with("lease 254")).says("253 of the 253"),
-        warning("lease-orphaned", "forgotten", with("lease 30; rm /var/lib/cni/results/*-3-eth0"))
+        warning("lease-orphaned", "forgotten", with("lease 30; rm /var/lib/cni/results/*003-eth0"))
             .says("of 10.42.0.3 "),
         error(
             "range-used-up",
             "canal",
-            with(r#"lease 254; ipam host-local '"subnet": "usePodCidr"'; sed -i s/first/cbr0/ $NET/05*"#),
+            with(
+                r#"lease 254; ipam host-local '"subnet": "usePodCidr"'; sed -i s/first/cbr0/ $NET/05*"#,
+            ),
         ),
         warning(
             "lease-orphaned",
             "netns_gone",
-            with(r#"lease 9; put /var/lib/cni/results/cbr0-pod-4-eth0 '{"netns": "/run/netns/gone"}'"#),
+            with(r#"lease 9; put /var/lib/cni/results/*004-eth0 '{"netns": "/run/netns/gone"}'"#),
         )
         .says("of 10.42.0.4 "),
         warning("lease-orphaned", "empty", with(": >$LEASES/fd00::9; lease 2")).says("fd00::9"),
-        harmless("lease_of_an_add_in_progress", with("echo new >$LEASES/10.42.0.2")),
+        harmless("lease_of_an_add_in_progress", with("printf %064d 1 >$LEASES/10.42.0.2")),
     ]
 }

@@ -5,7 +5,7 @@ use std::thread;
 
 use cni_shim_lab::Component::{Containerd2, Containerd16, Native};
 use cni_shim_lab::traffic::{NEIGHBOUR, NODE, Protocol::Tcp, Server, probe, reach};
-use cni_shim_lab::{Containerd, Pod, PodSpec, Test, files, records, sh, wait_for};
+use cni_shim_lab::{Containerd, Pod, PodSpec, Test, files, node, records, sh, wait_for};
 use serde_json::{Value, json};
 
 use crate::fault::findings;
@@ -23,6 +23,7 @@ pub fn all() -> Vec<Outage> {
     let all = [
         outages("rules-lost", lost),
         outages("hostport-shadowed", [Test::new(a_dead_pods_rule_takes_a_live_pods_port)]),
+        outages("pod-leftover", [Test::new(the_firewall_plugin_leaves_the_chain)]),
         outages("address-shared", [Test::new(a_deleted_lease_gives_two_pods_one_address)]),
         outages("state-file-empty", [Test::new(an_empty_file_fails_a_del).needs([Containerd16])]),
         outages("del-failing", [Test::new(a_del_keeps_failing)]),
@@ -138,6 +139,21 @@ fn a_dead_pods_rule_takes_a_live_pods_port() {
     site.assert_silent();
 }
 
+fn the_firewall_plugin_leaves_the_chain() {
+    let mut site = Site::new();
+    let without_firewall = site.network.clone();
+    site.set_plugin(2, json!({"type": "firewall", "backend": "iptables"}));
+    let mut containerd = site.containerd();
+    let pod = containerd.run(&PodSpec::new("pod"));
+    containerd.set_network(&without_firewall);
+    site.assert_silent();
+
+    containerd.delete(&pod);
+    follow_remedy(&site.assert_finds("warning pod-leftover", &["firewall rules for 10.42.0.2"]));
+    assert!(!sh("iptables-save").contains("10.42.0.2"));
+    site.assert_silent();
+}
+
 fn a_deleted_lease_gives_two_pods_one_address() {
     let site = Site::new();
     let containerd = site.containerd();
@@ -241,7 +257,7 @@ fn a_call_waits_for_a_lock() {
     let mut daemon = std::process::Command::new("sleep");
     daemon.arg("600").envs([("CNI_COMMAND", "ADD"), ("CNI_CONTAINERID", first.id.as_str())]);
     let _daemon = cni_shim_lab::Daemon::start(&mut daemon);
-    let_time_pass(300);
+    node::let_time_pass(300);
     site.assert_silent();
     sh("umount /proc/uptime");
 
@@ -253,19 +269,15 @@ fn a_call_waits_for_a_lock() {
         wait_for("host-local to wait", || {
             fs::read_to_string("/proc/locks").unwrap().contains("->")
         });
-        let_time_pass(300);
+        node::let_time_pass(300);
         assert!(!add.is_finished());
-        site.assert_finds("warning call-hanging", &["host-local", "ADD of default/waiting"]);
+        let holder = format!("`kill -KILL {}`", std::process::id());
+        site.assert_finds(
+            "warning call-hanging",
+            &["host-local", "ADD of default/waiting", &holder],
+        );
         drop(lock);
         add.join().unwrap();
     });
     site.assert_silent();
-}
-
-/// Makes every process of this node look so much older.
-fn let_time_pass(seconds: u32) {
-    let uptime = fs::read_to_string("/proc/uptime").unwrap();
-    let uptime: f64 = uptime.split(' ').next().unwrap().parse().unwrap();
-    files::write("/tmp/uptime", format!("{} 0\n", uptime + f64::from(seconds)));
-    sh("mount --bind /tmp/uptime /proc/uptime");
 }

@@ -2,13 +2,20 @@
 
 use std::process::ExitCode;
 
+mod addresses;
+mod converging;
 mod freeing;
 mod guest;
+mod iptables;
 mod listing;
+mod overlap;
+mod priority;
 mod restoring;
 mod safety;
 mod site;
 mod soak;
+mod soak_faults;
+mod unchecked;
 
 fn main() -> ExitCode {
     cni_shim_lab::run([
@@ -16,7 +23,14 @@ fn main() -> ExitCode {
         restoring::tests(),
         freeing::tests(),
         safety::tests(),
+        addresses::tests(),
+        overlap::tests(),
+        iptables::tests(),
+        priority::tests(),
+        converging::tests(),
+        unchecked::tests(),
         soak::tests(),
+        soak_faults::tests(),
         guest::tests(),
     ])
 }

@@ -1,10 +1,11 @@
 //! Live pods get their rules back.
 
+use std::net::Ipv4Addr;
+
 use cni_shim_lab::Component::{self, Containerd2, Containerd16};
 use cni_shim_lab::traffic::Protocol::{Tcp, Udp};
 use cni_shim_lab::traffic::{NEIGHBOUR, NODE, Server, probe, reach};
-use cni_shim_lab::{Containerd, PodSpec, Test, assert_nothing_left, leftovers, sh};
-use serde_json::json;
+use cni_shim_lab::{Containerd, Netns, PodSpec, Test, assert_nothing_left, files, leftovers, sh};
 
 use crate::site::{BIN_DIR, Maker, POD_PORT, Site, on_node, outcomes};
 
@@ -17,6 +18,8 @@ pub fn tests() -> Vec<Test> {
     for maker in [Maker::Iptables, Maker::Legacy, Maker::Nftables, Maker::Native] {
         tests.push(Test::case(a_partial_flush_doubles_no_rule, maker));
     }
+    tests.push(Test::new(portmap_may_be_in_the_networks_own_directory).needs([Containerd2]));
+    tests.push(Test::new(multus_may_keep_its_cache_elsewhere));
     for release in [Containerd16, Containerd2] {
         for maker in [Maker::Iptables, Maker::Nftables, Maker::Native] {
             let name = format!("restoring::a_flush_and_then_a_crash::{release}::{maker}");
@@ -93,24 +96,71 @@ fn a_flush_and_then_a_crash(release: Component, maker: Maker) {
     site.assert_serves(8001, "next");
 }
 
+/// Each flush breaks the way from the LAN, from the node, or from the node's 127.0.0.1.
 fn a_partial_flush_doubles_no_rule(maker: Maker) {
-    let mut site = Site::new(maker);
-    let ranges = json!([[{"subnet": "10.42.0.0/24"}], [{"subnet": "fd42::/64"}]]);
-    site.list["plugins"][0]["ipam"]["ranges"] = ranges;
+    let site = Site::new(maker).with_ipv6();
     let _pod = site.start("web", Some(8080));
     let before = rules();
     site.assert_idle();
-    sh(match maker {
-        Maker::Iptables | Maker::Legacy => "iptables -t nat -F PREROUTING",
-        Maker::Nftables => "nft flush chain ip cni_hostport prerouting",
-        Maker::Native => "nft flush table inet cni_shim",
-    });
-    assert_eq!(probe(&site.lan, Tcp, (NODE, 8080)), None);
+    let (command, parts) = match maker {
+        Maker::Iptables | Maker::Legacy => {
+            ("iptables -t nat -F", "PREROUTING POSTROUTING CNI-HOSTPORT-SETMARK CNI-HOSTPORT-MASQ")
+        }
+        Maker::Nftables => {
+            ("nft flush chain ip cni_hostport", "prerouting hostports_all masquerading")
+        }
+        Maker::Native => ("nft flush chain inet cni_shim", "output hostport_snat loopback_guard"),
+    };
+    let mut flushes = Vec::from_iter(parts.split(' ').map(|part| format!("{command} {part}")));
+    if maker == Maker::Native {
+        flushes.extend(
+            [
+                "table inet cni_shim",
+                "set inet cni_shim snat_sources4",
+                "map inet cni_shim hostports4",
+            ]
+            .map(|it| format!("nft flush {it}")),
+        );
+    }
+    for flush in flushes {
+        sh(&flush);
+        assert_eq!(outcomes(&site.heal(), "lost-rules"), ["done"], "{flush}");
+        site.assert_serves(8080, "web");
+        for address in [NODE, Ipv4Addr::LOCALHOST] {
+            assert_eq!(reach(&Netns::host(), Tcp, (address, 8080)).server, "web");
+        }
+        assert_eq!(rules(), before, "{flush}");
+    }
+    site.assert_idle();
+}
 
+/// libcni runs such a plugin, but leaves it out of its cache.
+fn portmap_may_be_in_the_networks_own_directory() {
+    let mut site = Site::new(Maker::Iptables);
+    let portmap = site.list["plugins"].as_array_mut().unwrap().remove(1);
+    files::write("/etc/cni/net.d/cbr0/portmap.conf", portmap.to_string());
+    let containerd = Containerd::start(Containerd2, BIN_DIR, &site.list);
+    let pod = containerd.run(&PodSpec::new("web").host_port(Tcp, 8080, POD_PORT));
+    let _server = Server::start("web", &pod.netns, POD_PORT);
+    site.assert_serves(8080, "web");
+    site.assert_idle();
+
+    sh("nft flush ruleset");
     assert_eq!(outcomes(&site.heal(), "lost-rules"), ["done"]);
     site.assert_serves(8080, "web");
-    assert_eq!(rules(), before);
-    site.assert_idle();
+}
+
+fn multus_may_keep_its_cache_elsewhere() {
+    let site = Site::unmanaged(Maker::Iptables);
+    let pod = site.start_under_multus("web", Some(8080), "/opt/multus");
+    sh("nft flush ruleset");
+    assert_eq!(outcomes(&site.heal(), "lost-rules"), ["done"]);
+    site.assert_serves(8080, "web");
+
+    pod.crash();
+    site.heal();
+    assert_nothing_left();
+    assert_eq!(sh("find /opt/multus /var/lib/cni/results -type f"), "");
 }
 
 fn the_build_that_made_a_rule_makes_it_again() {

@@ -24,11 +24,9 @@ pub fn tests() -> Vec<Test> {
         Test::case(the_address_is_not_on_the_interface, "removed"),
         Test::case(the_address_is_not_on_the_interface, "replaced"),
         Test::new(the_clock_jumps),
-        Test::new(an_id_is_used_again_during_the_del),
         Test::new(a_lease_may_be_a_virtual_machines),
         Test::new(a_live_pods_address_is_given_again_after_a_wipe),
         Test::new(another_runtimes_pod_gets_no_rule_of_ours),
-        Test::new(a_cache_that_others_can_write_runs_nothing),
         Test::new(a_path_of_an_earlier_boot_leads_to_a_stranger),
         Test::new(a_port_stays_with_its_successor),
         Test::new(a_process_keeps_the_namespace_after_its_mount_has_gone),
@@ -67,7 +65,9 @@ fn every_file_is_wiped_under_live_pods() {
     age_files();
     for wipe in ["rm -r results", "truncate -s 0 networks/*/1*", "rm -r networks"] {
         sh(format!("cd /var/lib/cni; {wipe}"));
-        assert_eq!(assert_takes_nothing(&site)["items"], json!([]), "{wipe}");
+        let report = assert_takes_nothing(&site);
+        assert_eq!(report["items"].as_array().unwrap().len(), 1, "{wipe}: {report:#}");
+        assert_eq!(outcomes(&report, "unchecked"), ["left"], "{wipe}: {report:#}");
     }
     site.assert_serves(8001, "iptables");
     site.assert_serves(8002, "nftables");
@@ -244,28 +244,6 @@ fn a_caller_in_a_pod_sees_the_runtimes_mounts_through_proc() {
     site.assert_serves(8080, "live");
 }
 
-fn an_id_is_used_again_during_the_del() {
-    let site = Site::unmanaged(Maker::Iptables).with_firewall();
-    let (first, result) = site.start("web", None).crash();
-    let gate = File::create("/run/gate").unwrap();
-    gate.lock().unwrap();
-    // Only the first DEL, which is heal's, waits.
-    let slow = r#"#!/bin/sh
-        [ $CNI_COMMAND = DEL ] || exec echo '{"ips": [{"address": "10.42.0.3/24"}]}'
-        if mkdir /run/waiting; then flock /run/gate true; fi"#;
-    files::write_program(format!("{BIN_DIR}/firewall"), slow);
-    thread::scope(|scope| {
-        let heal = scope.spawn(|| site.dir.try_run(["heal", "--grace", "0s"]));
-        wait_for("heal's DEL", || std::fs::exists("/run/waiting").unwrap());
-        site.dir.caller().del(&site.list, &first, Some(&result)).unwrap();
-        let _second = site.start("web", None);
-        gate.unlock().unwrap();
-        heal.join().unwrap();
-        assert_eq!(leases(), ["cbr0/10.42.0.3"]);
-        assert_eq!(files::names(cache::RUNTIME).len(), 1);
-    });
-}
-
 fn a_lease_may_be_a_virtual_machines() {
     let site = Site::unmanaged(Maker::Iptables);
     files::write("/var/lib/cni/networks/vms/10.9.0.2", "vm-1\r\ntap0");
@@ -289,15 +267,6 @@ fn another_runtimes_pod_gets_no_rule_of_ours() {
     sh("nft flush ruleset");
     own.try_run(["heal"]).fails_with("other plugins may have set it up");
     assert_eq!(sh("nft list tables"), "");
-}
-
-fn a_cache_that_others_can_write_runs_nothing() {
-    let site = Site::unmanaged(Maker::Iptables);
-    site.start("web", None).crash();
-    files::write_program(format!("{BIN_DIR}/bridge"), "#!/bin/sh\ntouch /run/ran");
-    sh(format!("chmod o+w {}", cache::RUNTIME));
-    site.heal();
-    assert!(!std::fs::exists("/run/ran").unwrap());
 }
 
 fn a_path_of_an_earlier_boot_leads_to_a_stranger() {

@@ -5,7 +5,7 @@ use std::{fmt, fs};
 
 use cni_shim_lab::Component::{Native, Plugins19, Shim};
 use cni_shim_lab::traffic::{self, NODE, Protocol::Tcp, Server, reach};
-use cni_shim_lab::{Attachment, Netns, StableDir, Test, cache, files, network, sh};
+use cni_shim_lab::{Attachment, Netns, Output, StableDir, Test, cache, files, network, sh};
 use serde_json::{Value, json};
 
 pub const BIN_DIR: &str = "/opt/cni/bin";
@@ -79,9 +79,8 @@ impl Site {
         Self { dir: StableDir::new(BIN_DIR), list, lan: traffic::lan() }
     }
 
-    pub fn with_firewall(mut self) -> Self {
-        self.list["plugins"].as_array_mut().unwrap().push(json!({"type": "firewall"}));
-        self
+    pub fn with_firewall(self) -> Self {
+        self.with_plugin(json!({"type": "firewall"}))
     }
 
     /// Pods get the addresses from 10.42.0.2 up to this one.
@@ -97,9 +96,72 @@ impl Site {
         self.dir.json(["heal", "--grace", "0s"])
     }
 
+    /// The same, where a fault may remain.
+    pub fn try_heal(&self) -> Output {
+        self.dir.try_run(["heal", "--grace", "0s", "--json"])
+    }
+
     #[track_caller]
     pub fn assert_idle(&self) {
         assert_eq!(self.heal()["items"], json!([]));
+    }
+
+    pub fn with_plugin(mut self, plugin: Value) -> Self {
+        self.list["plugins"].as_array_mut().unwrap().push(plugin);
+        self
+    }
+
+    pub fn with_ipv6(mut self) -> Self {
+        let ranges = json!([[{"subnet": "10.42.0.0/24"}], [{"subnet": "fd42::/64"}]]);
+        self.list["plugins"][0]["ipam"]["ranges"] = ranges;
+        self
+    }
+
+    /// Takes the directory over, with the scripts that stand in the place of `plugins` as builds.
+    pub fn take_over_with(&self, plugins: &[&str]) {
+        for name in plugins {
+            let path = format!("{BIN_DIR}/{name}");
+            files::copy_program(&path, format!("/opt/planted/{name}"));
+            files::copy_program(Plugins19.path().join(name), path);
+        }
+        self.dir.run(["install"]);
+        self.dir.run(["install", "/opt/planted", "--as=planted@1", "--no-trial"]);
+    }
+
+    /// Makes the network the node's own.
+    pub fn configure(&self) {
+        files::write("/etc/cni/net.d/10-lab.conflist", self.list.to_string());
+    }
+
+    /// Starts a pod as multus does: the runtime's cache names multus, whose own cache in `cni_dir`
+    /// names this network. A DEL of multus repeats that network's.
+    pub fn start_under_multus(
+        &self,
+        name: &str,
+        host_port: Option<u16>,
+        cni_dir: &str,
+    ) -> Workload {
+        let pod = self.start(name, host_port);
+        let (attachment, result) = (&pod.attachment, &pod.result);
+        fs::remove_file(cache::path(cache::RUNTIME, &self.list, attachment)).unwrap();
+        let multus = json!({"type": "multus", "cniDir": cni_dir, "delegates": [self.list]});
+        let multus = json!({"name": "multus", "cniVersion": "1.0.0", "plugins": [multus]});
+        cache::write(cache::RUNTIME, &multus, attachment, result);
+        cache::write(&format!("{cni_dir}/results"), &self.list, attachment, result);
+        let mut requests = self.list["plugins"].as_array().unwrap().clone();
+        for request in &mut requests {
+            (request["name"], request["cniVersion"]) = (self.list["name"].clone(), "1.0.0".into());
+            request["prevResult"] = result.clone();
+        }
+        files::write(format!("{cni_dir}/{name}"), Value::from(requests).to_string());
+        let replay = format!(
+            r#"#!/bin/sh
+            jq -c 'reverse[]' {cni_dir}/$CNI_CONTAINERID | while read -r request; do
+                echo "$request" | {BIN_DIR}/$(echo "$request" | jq -r .type)
+            done"#
+        );
+        files::write_program(format!("{BIN_DIR}/multus"), &replay);
+        pod
     }
 
     /// Runs the ADD of a pod whose container ID is `name`, and caches it.
@@ -168,4 +230,34 @@ pub fn outcomes<'a>(report: &'a Value, kind: &str) -> Vec<&'a str> {
 /// Makes the plugins' files and the caches an hour old.
 pub fn age_files() {
     sh("find /var/lib/cni -type f -exec touch -d '1 hour ago' {} +");
+}
+
+/// Puts a script in the place of the plugin `name`. It runs the shell code `before_del` ahead of a
+/// DEL, and then upstream's plugin, or else passes the result on.
+pub fn plant(name: &str, before_del: &str) {
+    let real = Plugins19.path().join(name);
+    let rest = if real.exists() { format!("{real:?}") } else { "jq '.prevResult // {}'".into() };
+    let script =
+        format!("#!/bin/sh\nif [ \"$CNI_COMMAND\" = DEL ]; then :; {before_del}\nfi\nexec {rest}");
+    files::write_program(format!("{BIN_DIR}/{name}"), &script);
+}
+
+/// Shell code that fails a call.
+pub const REFUSAL: &str = r#"echo '{"code": 11, "msg": "the daemon is away"}'; exit 1"#;
+/// Shell code that makes the first call wait for as long as the [`gate`] is held.
+pub const WAIT_ONCE: &str = "if mkdir /run/waiting 2>/dev/null; then flock /run/gate true; fi";
+
+pub fn gate() -> fs::File {
+    let gate = fs::File::create("/run/gate").unwrap();
+    gate.lock().unwrap();
+    gate
+}
+
+pub fn wait_for_the_gate() {
+    cni_shim_lab::wait_for("a call to wait", || fs::exists("/run/waiting").unwrap());
+}
+
+/// An ID such as runtimes make, which ends in `number`.
+pub fn generated_id(number: usize) -> String {
+    format!("{number:064x}")
 }

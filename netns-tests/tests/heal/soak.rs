@@ -10,7 +10,9 @@ use cni_shim_lab::traffic::{NODE, Protocol::Tcp, probe};
 use cni_shim_lab::{Netns, Test, assert_nothing_left, cache, files, sh, wait_for};
 use serde_json::{Value, json};
 
-use crate::site::{BIN_DIR, LEASES, Maker, Site, Workload, attachment, on_node, outcomes};
+use crate::site::{
+    BIN_DIR, LEASES, Maker, Site, Workload, attachment, generated_id, on_node, outcomes,
+};
 
 const WORKERS: usize = 4;
 
@@ -98,7 +100,7 @@ impl Churn {
     /// The fates follow from a hash of the number, so that a failure can be repeated.
     fn life_cycle(&self, number: usize) {
         let dice = (number as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
-        let (name, port) = (format!("pod{number}"), 10_000 + number as u16);
+        let (name, port) = (generated_id(number), 10_000 + number as u16);
         if dice.is_multiple_of(7) {
             return self.crash_during_add(&name, port);
         }

@@ -97,16 +97,34 @@ impl Caller {
         pod: &Pod,
         previous: Option<&Value>,
     ) -> Result<Option<Value>, Failure> {
+        self.one_while(command, list, index, pod, previous, &|| true)
+    }
+
+    /// The same, but the plugin's time is also up once `may_go_on` says no.
+    pub fn one_while(
+        &self,
+        command: Command,
+        list: &List,
+        index: usize,
+        pod: &Pod,
+        previous: Option<&Value>,
+        may_go_on: &dyn Fn() -> bool,
+    ) -> Result<Option<Value>, Failure> {
         if !list.takes(command) {
             return Ok(None);
         }
         let plugin = list.plugin_name(index).unwrap_or_default();
         let config = list.config_for(command, index, pod, previous);
-        let answer = self.execute(command, plugin, pod, &config).and_then(|output| match command {
-            _ if !output.status.success() => Err(Cause::of_failed(&output)),
-            Command::Add => result_in(&output.stdout, list).map(Some).map_err(Cause::BadOutput),
-            Command::Check | Command::Del | Command::Status => Ok(None),
-        });
+        let answer =
+            self.execute(command, plugin, pod, &config, may_go_on).and_then(
+                |output| match command {
+                    _ if !output.status.success() => Err(Cause::of_failed(&output)),
+                    Command::Add => {
+                        result_in(&output.stdout, list).map(Some).map_err(Cause::BadOutput)
+                    }
+                    Command::Check | Command::Del | Command::Status => Ok(None),
+                },
+            );
         answer.map_err(|cause| Failure { plugin: plugin.into(), index, command, cause })
     }
 
@@ -116,6 +134,7 @@ impl Caller {
         plugin: &str,
         pod: &Pod,
         config: &Value,
+        may_go_on: &dyn Fn() -> bool,
     ) -> Result<Output, Cause> {
         let cni_path = self.cni_path.iter().map(|dir| dir.as_os_str()).collect::<Vec<_>>();
         let cni_path = cni_path.join(OsStr::new(":"));
@@ -138,7 +157,7 @@ impl Caller {
             extra.chain(protocol.map(|(name, value)| (name.as_ref(), value))).collect();
         let (stdin, timeout) = (config.to_string().into_bytes(), self.timeout);
         let program = Program { path: &path, args: &[], env: &env, stdin: &stdin, timeout };
-        program.run().map_err(|unfinished| match unfinished {
+        program.run_while(may_go_on).map_err(|unfinished| match unfinished {
             Unfinished::NotRun(cause) => Cause::NotRun(cause),
             Unfinished::TimedOut => Cause::TimedOut,
             Unfinished::Flooded => Cause::BadOutput(format!("it is over {} MiB", OUTPUT_MAX >> 20)),

@@ -1,6 +1,6 @@
 //! A network's leases on disk, in the format and under the lock of the reference plugin.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};
 use std::net::IpAddr;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
@@ -48,11 +48,24 @@ impl Store {
         }
     }
 
+    /// Waits for no lock: `None` if another process holds it.
+    pub fn try_open(path: PathBuf) -> Result<Option<Self>> {
+        let directory = File::open(&path).cannot(format_args!("open {path:?}"))?;
+        let lock = open_lock(&directory, &path)?;
+        match lock.try_lock() {
+            Ok(()) => Self::locked(directory, path, lock).map(Some),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(cause)) => Err(cause).cannot(format_args!("lock {path:?}"))?,
+        }
+    }
+
     fn lock(directory: File, path: PathBuf) -> Result<Self> {
-        let flags = OFlag::O_CREAT | OFlag::O_RDONLY | OFlag::O_CLOEXEC;
-        let lock = openat(&directory, "lock", flags, Mode::from_bits_truncate(0o750));
-        let lock = File::from(lock.cannot(format_args!("open the lock in {path:?}"))?);
+        let lock = open_lock(&directory, &path)?;
         lock.lock().cannot(format_args!("lock {path:?}"))?;
+        Self::locked(directory, path, lock)
+    }
+
+    fn locked(directory: File, path: PathBuf, lock: File) -> Result<Self> {
         let store = Self { path, directory, _lock: lock };
         // A call that was killed may have left one.
         store.remove(DRAFT)?;
@@ -139,6 +152,12 @@ fn scan(directory: &File, path: &Path, mut visit: impl FnMut(IpAddr, Owner)) -> 
         visit(ip, owner);
     }
     Ok(())
+}
+
+fn open_lock(directory: &File, path: &Path) -> Result<File> {
+    let flags = OFlag::O_CREAT | OFlag::O_RDONLY | OFlag::O_CLOEXEC;
+    let lock = openat(directory, "lock", flags, Mode::from_bits_truncate(0o750));
+    Ok(lock.cannot(format_args!("open the lock in {path:?}"))?.into())
 }
 
 fn open_in(directory: &File, name: &str, flags: OFlag) -> io::Result<File> {

@@ -6,7 +6,7 @@ use super::message::{self, from_octets};
 use super::rule::NFTA_RULE_USERDATA;
 use crate::netlink::{attribute, attributes, text};
 
-const NFTA_RULE_EXPRESSIONS: u16 = 4;
+pub(super) const NFTA_RULE_EXPRESSIONS: u16 = 4;
 
 /// What a rule does not say, or says in a way that is not known here, is `None`.
 #[derive(Clone, Debug, Default, PartialEq)]

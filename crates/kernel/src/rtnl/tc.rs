@@ -2,7 +2,7 @@
 
 use netlink_packet_core::DefaultNla;
 use netlink_packet_route::RouteNetlinkMessage::{
-    DelQueueDiscipline, GetQueueDiscipline, NewQueueDiscipline, NewTrafficFilter,
+    DelQueueDiscipline, GetQueueDiscipline, GetTrafficFilter, NewQueueDiscipline, NewTrafficFilter,
 };
 use netlink_packet_route::tc::{
     TcAction, TcActionAttribute, TcActionMirrorOption, TcActionOption, TcActionType, TcAttribute,
@@ -11,7 +11,7 @@ use netlink_packet_route::tc::{
 };
 
 use super::{CREATE_NEW, Link, Rtnl, read_u32};
-use crate::netlink::{attribute, text};
+use crate::netlink::{attribute, attributes, text};
 use crate::{Context, Result};
 
 const HEADER_LEN: usize = 20;
@@ -133,6 +133,29 @@ impl Rtnl {
         message.attributes.push(TcAttribute::Options(options.map(TcOption::U32).into()));
         let added = self.0.change(&NewTrafficFilter(message), CREATE_NEW);
         added.cannot(format_args!("redirect {} to {}", link.name, target.name))
+    }
+
+    /// The indexes of the links that [`Self::redirect_ingress`], or a filter like it, gives what
+    /// `link` receives.
+    pub fn ingress_targets(&self, link: &Link) -> Result<Vec<u32>> {
+        const TCA_U32_ACT: u16 = 7;
+        const TCA_ACT_KIND: u16 = 1;
+        const TCA_ACT_OPTIONS: u16 = 2;
+        const TCA_MIRRED_PARMS: u16 = 2;
+        /// Of `ifindex` in `struct tc_mirred`.
+        const TARGET_OFFSET: usize = 24;
+        let target = |(_, action): (u16, &[u8])| {
+            attribute(action, TCA_ACT_KIND).filter(|kind| text(kind) == "mirred")?;
+            let options = attribute(action, TCA_ACT_OPTIONS)?;
+            read_u32(attribute(options, TCA_MIRRED_PARMS)?, TARGET_OFFSET)
+        };
+        let mut request = TcMessage::with_index(link.index.cast_signed());
+        request.header.parent = INGRESS_HANDLE;
+        let filters = self.0.dump(&GetTrafficFilter(request), |reply| {
+            let options = attribute(reply.get(HEADER_LEN..)?, libc::TCA_OPTIONS)?;
+            Some(Vec::from_iter(attributes(attribute(options, TCA_U32_ACT)?).filter_map(target)))
+        });
+        Ok(filters.cannot(format_args!("list the filters of {}", link.name))?.concat())
     }
 }
 
