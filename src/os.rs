@@ -14,6 +14,7 @@ use std::{io, thread};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use procfs_core::{FromRead, Uptime};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::thread::{CapabilitySet, capabilities};
 
 /// Swaps two files in one step.
 pub fn exchange(a: &Path, b: &Path) -> io::Result<()> {
@@ -72,6 +73,10 @@ pub fn is_being_written(path: &Path) -> bool {
         libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK)
     };
     leased != 0 && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock
+}
+
+pub fn has_capabilities(needed: CapabilitySet) -> bool {
+    capabilities(None).is_ok_and(|own| own.effective.contains(needed))
 }
 
 /// The time since the machine started, which no setting of the clock changes.

@@ -229,7 +229,12 @@ pub fn read(site: &mut Site, call: &Call) -> Option<Record> {
 pub fn read_for_change(site: &mut Site, call: &Call) -> Option<Record> {
     let records =
         match call.has_attachment().then(|| Records::open(site, call.container, Access::Update))? {
-            Err(Errno::MISSING | Errno::BUSY) => return None,
+            Err(Errno::MISSING) => return None,
+            // The holder is stuck. The pod still gets its own builds.
+            Err(Errno::BUSY) => {
+                let file = site.open(&[ATTACHMENTS.as_bytes(), call.container], Access::Read);
+                return Some(file.and_then(Records::unlocked).ok()?.find(call.interface)?.1);
+            }
             // The disk may be read-only.
             Err(_) => return read(site, call),
             Ok(records) => records,

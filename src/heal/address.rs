@@ -36,6 +36,9 @@ impl<'a> Cleared<'a> {
     /// fail after it has done its work, and can succeed without doing it.
     pub fn prove(turn: &'a Turn<'a>, pod: &'a Pod) -> Result<Result<Self, Vec<Rule>>> {
         let (pods, addresses) = (&turn.diagnosis.pods, pod.addresses());
+        if let Some(gap) = pods.unread.first() {
+            bail!(gap.doubt.clone());
+        }
         let leads_here = |rule: &Rule| rule.address.is_some_and(|it| addresses.contains(&it));
         let others = turn.diagnosis.with_stale_rules().filter(|it| !std::ptr::eq(*it, pod));
         let others = Vec::from_iter(others.filter(|it| it.rules.iter().any(leads_here)));
@@ -64,7 +67,11 @@ impl<'a> Cleared<'a> {
         };
         let is_in_the_way = |rule: &Rule| leads_here(rule) && !is_taken(rule);
         if let Some(other) = others.into_iter().find(|it| remaining(it).iter().any(is_in_the_way)) {
-            bail!(Busy(format!("a rule of {} still leads to its address", other.id)));
+            let why = format!("a rule of {} still leads to its address", other.id);
+            match other.state {
+                State::Dead => bail!(Busy(why)),
+                _ => bail!(Doubt(format!("{why}, and {}", other.reason))),
+            }
         }
         Ok(Ok(Self { turn, pod }))
     }
@@ -98,6 +105,7 @@ impl<'a> Cleared<'a> {
 
     /// Runs `forget` and then removes the pod's leases, all under host-local's locks.
     pub fn release(self, forget: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.turn.let_go()?;
         let dirs = BTreeSet::from_iter(self.pod.leases.iter().map(|lease| &lease.dir));
         let stores = dirs.into_iter().filter(|dir| dir.exists()).map(|dir| Ok((dir, lock(dir)?)));
         let stores = stores.collect::<Result<Vec<_>>>()?;

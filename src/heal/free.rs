@@ -152,10 +152,10 @@ fn is_in_use(devices: &BTreeSet<String>, pods: &Pods) -> Answer {
     let has_one = |pod: &Pod| pod.chain().links.iter().any(|it| !it.devices().is_disjoint(devices));
     // A pod with a device has more links than loopback and its first.
     let is_unread = |pod: &&Pod| {
-        pod.state == State::Live
-            && pod.is_running()
-            && pod.chain().links.is_empty()
-            && pod.links.as_ref().is_none_or(|links| links.len() > 2)
+        let is_unlisted = pod.cached.iter().all(|it| it.pod.ifname == "lo")
+            && pod.netns_paths().next().is_some()
+            && pod.links.as_ref().is_none_or(|links| links.len() > 2);
+        pod.is_running() && (is_unlisted || pod.cached.iter().any(|it| it.config.is_null()))
     };
     match (pods.not_dead().any(has_one), pods.not_dead().find(is_unread)) {
         (false, Some(pod)) => Answer::unknown(format!(
@@ -179,7 +179,7 @@ fn send_del(
     let own = plugins.own_build(pod, name, bundle);
     // No rule of the pod's is left, so all that portmap can do is to tidy up.
     let is_optional = link.known().is_some_and(|it| it.rules == Some(RuleKind::HostPort));
-    if own.is_none() && !plugins.is_installed(name) {
+    if own.is_none() && !plugins.is_installed(pod, name) {
         return Ok(is_optional.then_some(Ok(())));
     }
     let mut result = cleared.del(link, own, "")?;

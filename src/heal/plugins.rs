@@ -64,6 +64,7 @@ pub struct Launch {
     caller: Caller,
     /// The plugin, or one that it runs, may be called through an entry.
     pub may_pass_entries: bool,
+    pub has_daemon: bool,
 }
 
 impl Launch {
@@ -88,7 +89,7 @@ impl<'a> Plugins<'a> {
     /// The build of `name` that set the pod up, unless a file that is no entry did.
     pub fn own_build(&self, pod: &Pod, name: &str, bundle: Option<&str>) -> Option<&Build> {
         let serving = self.builds.as_ref()?.find(pod, &name.parse().ok()?, bundle)?;
-        let found = || find_plugin(name, &self.setting.cni_path);
+        let found = || find_plugin(name, &self.cni_path(pod));
         let is_hidden =
             || found().is_some_and(|it| !crate::os::same_file(&it, &self.store.dir().join(name)));
         let is_foreign = || is_hidden() || self.store.top().look(name).kind.serves_itself();
@@ -119,8 +120,12 @@ impl<'a> Plugins<'a> {
     }
 
     /// Whether the runtime would find a file for `name`.
-    pub fn is_installed(&self, name: &str) -> bool {
-        find_plugin(name, &self.setting.cni_path).is_some()
+    pub fn is_installed(&self, pod: &Pod, name: &str) -> bool {
+        find_plugin(name, &self.cni_path(pod)).is_some()
+    }
+
+    fn cni_path(&self, pod: &Pod) -> Vec<PathBuf> {
+        pod.multus_bin_dir().into_iter().chain(self.setting.cni_path.iter().cloned()).collect()
     }
 
     /// Calls go straight to the builds. An entry would wait for the record's lock, and would take a
@@ -131,7 +136,7 @@ impl<'a> Plugins<'a> {
         let ipam_build = ipam.and_then(|ipam| self.own_build(request.pod, ipam, None));
         let builds = [request.build, ipam_build].into_iter().flatten();
         let dirs = builds.map(|build| self.store.build_dir(&build.digest));
-        let cni_path = dirs.chain(self.setting.cni_path.iter().cloned()).collect();
+        let cni_path = dirs.chain(self.cni_path(request.pod)).collect();
 
         let is_entry = |name: &str| self.store.top().look(name).kind.is_entry();
         let may_pass_entries = catalog::get(name)
@@ -139,6 +144,7 @@ impl<'a> Plugins<'a> {
             || request.build.is_none() && is_entry(name)
             || ipam_build.is_none() && ipam.is_some_and(is_entry);
 
+        let has_daemon = catalog::get(name).is_some_and(|it| it.daemon.is_some());
         let path = self.setting.iptables.path_to(request.backend).required()?.clone();
         let inherited = self.setting.environment.iter().map(|(name, value)| (name.as_str(), value));
         let mut env = Vec::from_iter(
@@ -147,6 +153,10 @@ impl<'a> Plugins<'a> {
                 .map(|(name, value)| (OsString::from(name), OsString::from(value))),
         );
         env.push(("PATH".into(), path));
-        Ok(Launch { caller: Caller { cni_path, timeout: TIMEOUT, env }, may_pass_entries })
+        Ok(Launch {
+            caller: Caller { cni_path, timeout: TIMEOUT, env },
+            may_pass_entries,
+            has_daemon,
+        })
     }
 }

@@ -22,8 +22,10 @@ use crate::pods::{Diagnosis, Survey};
 use crate::store::disk;
 use crate::{os, text};
 
-/// A step starts no repair once it has run for this long, and nor is a round begun after it.
+/// No dead pod is begun once they have taken this long, and nor is another round.
 const BUDGET: Duration = Duration::from_secs(30);
+/// The same for each other step. It outlasts a few plugins that hang, since those go one by one.
+const LONG_BUDGET: Duration = Duration::from_secs(120);
 /// A run takes no more of the backlog once it has made this many repairs.
 const MOST_REPAIRS: usize = 25_000;
 /// How often a run goes back to the repairs that had to give way.
@@ -153,7 +155,7 @@ impl Run<'_> {
         let results = os::in_parallel(&repairs, workers, |Repair { item, pod, work }| {
             let mut item = item.clone();
             let Some(work) = work else { return Some((item, false)) };
-            if start.elapsed() > BUDGET {
+            if start.elapsed() > if workers > 1 { BUDGET } else { LONG_BUDGET } {
                 return Some((item.left(OUT_OF_TIME), false));
             }
             let result = match Turn::take(store, &plugins, diagnosis, *pod) {

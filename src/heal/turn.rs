@@ -2,8 +2,8 @@
 //!
 //! While a repair runs plugins for a pod, it holds the lock of that pod's record. An entry needs the
 //! lock for an ADD or a DEL, and touches the file while it waits. The repair sees that within
-//! milliseconds, kills its plugin and lets go. Where no entry is in the way, as in a directory that
-//! cni-shim does not manage, it watches the pod's files and the running calls instead.
+//! milliseconds, kills its plugin and lets go. Not every call passes an entry, so it also watches
+//! the pod's files and the running calls.
 
 use std::cell::{Cell, RefCell};
 use std::fs;
@@ -23,7 +23,8 @@ use crate::node::stamp::Seen;
 use crate::pods::{Call, Diagnosis, Pod, State, calls};
 use crate::store::Store;
 
-/// Listing the running calls takes milliseconds on a large node, so it is done only this often.
+/// The least time between two lists of the running calls. On a large node, where one takes
+/// milliseconds, it is longer.
 const CALLS_PERIOD: Duration = Duration::from_millis(15);
 
 /// The right to work on one pod, for as long as the runtime leaves it alone.
@@ -91,8 +92,7 @@ impl<'a> Turn<'a> {
     pub fn call(&self, request: &Request) -> Result<Result<(), Failure>> {
         let launch = self.plugins.launch(request)?;
         if launch.may_pass_entries {
-            // Its delegates would wait for the lock, and would look like calls of the runtime. They
-            // may also remove any file but the runtime's own.
+            // Its delegates would wait for the lock, and may remove any file but the runtime's own.
             self.check()?;
             self.unlock();
             let of_runtime =
@@ -102,15 +102,17 @@ impl<'a> Turn<'a> {
             self.lock.replace(self.lock_record()?);
             self.check()?;
         }
-        let watches_calls =
-            !launch.may_pass_entries && (self.lock.borrow().is_none() || self.is_alone.get());
-        let (listed, was_stopped) = (Cell::new(Instant::now()), Cell::new(false));
+        // The DELs that a plugin's daemon runs for it cannot be told from the runtime's.
+        let is_daemons = |call: &Call| launch.has_daemon && call.command == "DEL";
+        let (next_list, was_stopped) = (Cell::new(Instant::now() + CALLS_PERIOD), Cell::new(false));
         let may_go_on = || {
-            let is_time = watches_calls && listed.get().elapsed() >= CALLS_PERIOD;
-            was_stopped.set(!self.is_unchanged() || is_time && self.has_call_in_the_way());
-            if is_time {
-                listed.set(Instant::now());
+            let (now, mut is_met) = (Instant::now(), false);
+            if now >= next_list.get() {
+                is_met =
+                    calls::running().all.iter().any(|it| self.is_in_the_way(it) && !is_daemons(it));
+                next_list.set(Instant::now() + CALLS_PERIOD.max(now.elapsed() * 8));
             }
+            was_stopped.set(is_met || !self.is_unchanged());
             !was_stopped.get()
         };
         ensure!(may_go_on(), Busy::runtime());
@@ -119,10 +121,16 @@ impl<'a> Turn<'a> {
         Ok(result)
     }
 
-    /// Notes in the pod's record that it has had its DEL, so that it holds its builds no longer.
-    pub fn record_del(&self) -> Result<()> {
+    /// Ends the part of the turn in which plugins run, before work that may have to wait.
+    pub fn let_go(&self) -> Result<()> {
         ensure!(self.is_unchanged(), Busy::runtime());
         self.unlock();
+        Ok(())
+    }
+
+    /// Notes in the pod's record that it has had its DEL, so that it holds its builds no longer.
+    pub fn record_del(&self) -> Result<()> {
+        self.let_go()?;
         let Some(pod) = self.pod.filter(|pod| !pod.records.is_empty()) else { return Ok(()) };
         // A failure to record fails no DEL, here as in an entry.
         let Ok(records) = self.store.records(&pod.id.container, Access::Update) else {
@@ -151,7 +159,8 @@ impl<'a> Turn<'a> {
         // A daemon that an ADD left running was there at the look, and is no call.
         let is_daemon =
             |pod: &Pod| !pod.awaits(call) && pod.calls.iter().any(|it| it.pid == call.pid);
-        (is_own || self.is_alone.get() && call.command == "ADD")
+        // An ADD that hangs must not block every run. If it goes on, it starts new processes.
+        (is_own || self.is_alone.get() && call.command == "ADD" && call.age() < calls::HANG)
             && !self.diagnosis.pods.get(&call.container).is_some_and(is_daemon)
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -12,7 +12,7 @@ use cni_shim_entry::call;
 use procfs_core::process::Stat;
 use procfs_core::{FromBufRead, FromRead, Locks};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::thread::{CapabilitySet, capabilities};
+use rustix::thread::CapabilitySet;
 
 use crate::answer::Answer;
 use crate::os;
@@ -21,6 +21,7 @@ use crate::os;
 pub const HANG: Duration = Duration::from_secs(60);
 /// `/proc` counts time in hundredths of a second on every architecture that Kubernetes runs on.
 const TICK: Duration = Duration::from_millis(10);
+const ENVIRONMENT_MAX: usize = 256 << 10;
 
 /// The variable that marks this process's own calls, which are left out here.
 pub static OWN_MARK: LazyLock<(&str, String)> =
@@ -52,19 +53,19 @@ pub fn running() -> Calls {
     let own = fs::read_link("/proc/self").unwrap_or_default();
     let mark = format!("{}={}", OWN_MARK.0, OWN_MARK.1);
     let (mut all, mut was_refused) = (Vec::new(), false);
+    let mut buffer = vec![0; ENVIRONMENT_MAX];
     for (_, dir) in os::processes() {
         if dir.file_name() == own.file_name() || !dir.metadata().is_ok_and(|it| it.uid() == 0) {
             continue;
         }
-        match fs::read(dir.join("environ")) {
-            Ok(environment) => all.extend(Call::read(&dir, &environment, &mark)),
+        // One read gives all of it. Between two, the process could end and leave a part.
+        match File::open(dir.join("environ")).and_then(|mut file| file.read(&mut buffer)) {
+            Ok(length) => all.extend(Call::read(&dir, &buffer[..length], &mark)),
             Err(error) => was_refused |= error.kind() == ErrorKind::PermissionDenied,
         }
     }
     // With the capability, a refusal comes from a security module, and is about some other service.
-    let may_trace =
-        || capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_PTRACE));
-    let sight = match was_refused && !may_trace() {
+    let sight = match was_refused && !os::has_capabilities(CapabilitySet::SYS_PTRACE) {
         true => Answer::unknown("seeing them takes root with CAP_SYS_PTRACE"),
         false => Answer::Known(()),
     };

@@ -1,22 +1,25 @@
 //! The plugins that set a pod up, to judge by the caches.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use cni_shim_cni::caller::List;
 use cni_shim_cni::json::Fields;
 use serde_json::Value;
 
 use super::pod::Pod;
 use crate::catalog::{self, Delegates};
-use crate::netconf::plugin_of;
+use crate::netconf::{multus, plugin_of};
 use crate::node::input;
 use crate::node::libcni::Cached;
 
 /// One plugin of one attachment.
 #[derive(Clone)]
 pub struct Link<'a> {
-    pub cached: &'a Cached,
+    pub cached: Cow<'a, Cached>,
     /// That plugin alone, under its real name.
     pub list: List,
     /// The bundle that the meta-plugin form named for it.
@@ -26,7 +29,7 @@ pub struct Link<'a> {
 #[derive(Default)]
 pub struct Chain<'a> {
     /// In the order of their ADD. flannel and multus only pass calls on, so their delegates stand in
-    /// their place. multus itself is here only if its delegates are not known.
+    /// their place. multus itself is here only if this process cannot see where it saves them.
     pub links: Vec<Link<'a>>,
     /// The files in which those two have saved their delegates.
     pub saved: Vec<PathBuf>,
@@ -35,35 +38,69 @@ pub struct Chain<'a> {
 impl Pod {
     pub fn chain(&self) -> Chain<'_> {
         let mut chain = Chain::default();
-        let has_delegates = self.cached.iter().any(|it| it.is_delegate);
-        for cached in &self.cached {
-            let Ok(mut list) = List::parse(&cached.config) else { continue };
-            for config in std::mem::take(&mut list.plugins) {
-                let Some(mut link) = Link::new(cached, &list, config) else { continue };
-                let dir = catalog::saving_dir(link.plugin(), link.config());
-                let Some(saved) = dir.map(|dir| dir.join(&self.id.container)) else {
-                    chain.links.push(link);
-                    continue;
-                };
-                let content = input::read(&saved).ok();
-                if link.known().is_some_and(|it| it.delegates == Delegates::Flannel) {
-                    let delegate = content.as_ref().and_then(|it| serde_json::from_str(it).ok());
-                    link.list.plugins = Vec::from_iter(delegate);
-                    chain.links.extend(link.list.plugin_name(0).is_some().then_some(link));
-                } else if !has_delegates
-                    && (content.is_some() || !saved.with_file_name("").exists())
-                {
-                    chain.links.push(link);
-                }
-                chain.saved.extend(content.map(|_| saved));
-            }
-        }
+        self.cached.iter().for_each(|cached| self.add_links(Cow::Borrowed(cached), &mut chain));
         chain
+    }
+
+    /// The directory that multus searches first for this pod's delegates, if it has set the pod up.
+    pub fn multus_bin_dir(&self) -> Option<PathBuf> {
+        let lists = self.cached.iter().map(|cached| &*cached.config);
+        let mut configs = lists.flat_map(|list| list.list("plugins").iter().chain([list]));
+        let is_multus = |config: &&Value| {
+            let known = plugin_of(config).ok().and_then(|named| catalog::get(named.plugin));
+            known.is_some_and(|it| it.delegates == Delegates::Multus)
+        };
+        configs.find(is_multus).map(|config| multus::bin_dir(config).into())
+    }
+
+    fn add_links<'a>(&self, cached: Cow<'a, Cached>, chain: &mut Chain<'a>) {
+        let Ok(mut list) = List::parse(&cached.config) else { return };
+        for config in std::mem::take(&mut list.plugins) {
+            let Some(mut link) = Link::new(cached.clone(), &list, config) else { continue };
+            let dir = catalog::saving_dir(link.plugin(), link.config());
+            let Some(saved) = dir.map(|dir| dir.join(&self.id.container)) else {
+                chain.links.push(link);
+                continue;
+            };
+            let content = input::read(&saved).ok();
+            let delegates: Value =
+                content.as_ref().and_then(|it| it.parse().ok()).unwrap_or_default();
+            if link.known().is_some_and(|it| it.delegates == Delegates::Flannel) {
+                link.list.plugins = vec![delegates];
+                chain.links.extend(link.list.plugin_name(0).is_some().then_some(link));
+            } else if !saved.with_file_name("").exists() {
+                chain.links.push(link);
+            } else if !cached.is_delegate {
+                let all = delegates.as_array().into_iter().flatten().enumerate();
+                for delegate in
+                    all.filter_map(|(index, it)| self.uncached_delegate(&link, index, it))
+                {
+                    self.add_links(Cow::Owned(delegate), chain);
+                }
+            }
+            chain.saved.extend(content.map(|_| saved));
+        }
+    }
+
+    /// What the cache would say of a delegate that multus has `saved`, if its own file is lost.
+    fn uncached_delegate(&self, multus: &Link, index: usize, saved: &Value) -> Option<Cached> {
+        let usual =
+            if index == 0 { multus.cached.pod.ifname.clone() } else { format!("net{index}") };
+        let ifname = saved.text("ifnameRequest").map_or(usual, String::from);
+        if self.cached.iter().any(|it| it.is_delegate && it.pod.ifname == ifname) {
+            return None;
+        }
+        let config = BASE64_STANDARD.decode(saved.text("Bytes")?).ok()?;
+        let mut cached = multus.cached.clone().into_owned();
+        cached.config = Arc::new(serde_json::from_slice(&config).ok()?);
+        (cached.pod.ifname, cached.is_delegate) = (ifname, true);
+        (cached.result, cached.outcome) = Default::default();
+        Some(cached)
     }
 }
 
 impl<'a> Link<'a> {
-    fn new(cached: &'a Cached, list: &List, mut config: Value) -> Option<Self> {
+    fn new(cached: Cow<'a, Cached>, list: &List, mut config: Value) -> Option<Self> {
         let named = plugin_of(&config).ok()?;
         let bundle = named.bundle.map(String::from);
         config["type"] = named.plugin.into();
@@ -102,11 +139,6 @@ impl<'a> Link<'a> {
         let config = self.config();
         let passed = self.cached.pod.capability_args.get(KEY).and_then(Value::as_str);
         let named = [config.text(KEY), config.field("runtimeConfig").text(KEY), passed];
-        // multus saves a list of its delegates.
-        let saved = catalog::saving_dir(self.plugin(), config)
-            .and_then(|dir| input::read(&dir.join(&self.cached.pod.container_id)).ok())
-            .and_then(|text| serde_json::from_str::<Vec<Value>>(&text).ok());
-        let of_delegates = saved.iter().flatten().map(|delegate| delegate.text(KEY));
-        named.into_iter().chain(of_delegates).flatten().map(String::from).collect()
+        named.into_iter().flatten().map(String::from).collect()
     }
 }

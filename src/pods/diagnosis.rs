@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use rustix::thread::CapabilitySet;
+
 use super::faults::Fault;
 use super::files;
 use super::list::Pods;
@@ -13,7 +15,7 @@ use super::survey::Survey;
 use crate::answer::Gap;
 use crate::node::stamp::Seen;
 use crate::node::{Kind, Runtime, input};
-use crate::text;
+use crate::{os, text};
 
 /// Between two plugins of a chain no process is at work, and the pod is half set up or half gone.
 const SECOND_LOOK: Duration = Duration::from_millis(150);
@@ -108,6 +110,20 @@ impl Diagnosis {
             beyond
                 .push(Gap::new("the pods in firewalld's zones", "cni-shim does not ask firewalld"));
         }
-        self.pods.gaps().into_iter().chain(beyond.into_iter().map(Gap::without_remedy)).collect()
+        let is_closed = |pod: &&Pod| pod.links.is_none() && !pod.expected_rules().is_empty();
+        let closed =
+            Some(live().filter(is_closed).count()).filter(|count| *count > 0).map(|count| {
+                let subject = format!("the rules of {}", text::count(count, "live pod"));
+                match os::has_capabilities(CapabilitySet::SYS_ADMIN) {
+                    true => Gap::new(subject, "no path leads to their namespace").without_remedy(),
+                    false => Gap::new(subject, "looking into their namespace takes CAP_SYS_ADMIN"),
+                }
+            });
+        self.pods
+            .gaps()
+            .into_iter()
+            .chain(closed)
+            .chain(beyond.into_iter().map(Gap::without_remedy))
+            .collect()
     }
 }

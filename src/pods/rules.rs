@@ -9,12 +9,13 @@ use cni_shim_kernel::netlink;
 use cni_shim_kernel::nftables::{
     Element, Family, Mapping, Ruleset, Summary, TABLE, TableFamily, from_octets,
 };
-use rustix::thread::{CapabilitySet, capabilities};
+use rustix::thread::CapabilitySet;
 
 use super::pod::Pod;
 use super::rule::{Backend, Owner, Port, Rule};
 use crate::answer::Answer;
 use crate::catalog::RuleKind;
+use crate::os;
 
 /// The chain that holds upstream's hostPorts under iptables.
 const HOSTPORT_CHAIN: &str = "CNI-HOSTPORT-DNAT";
@@ -105,7 +106,7 @@ impl Rules {
     pub fn read() -> Answer<Self> {
         match Self::read_all() {
             Ok(rules) => Answer::Known(rules),
-            Err(_) if !may_read() => {
+            Err(_) if !os::has_capabilities(CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW) => {
                 Answer::unknown("reading them takes CAP_NET_ADMIN and CAP_NET_RAW")
             }
             Err(error) => Answer::unknown(format!("{error:#}")),
@@ -205,7 +206,11 @@ impl Rules {
                 self.push(RuleKind::Masquerade, backend, family, owner, &entry, is_hooked);
             }
         }
-        let accepts = chain("filter", FIREWALL_CHAIN)?;
+        let mut accepts = chain("filter", FIREWALL_CHAIN)?;
+        // Any other rule there is the operator's.
+        accepts.retain(|it| it.accepts && it.protocol.is_none() && it.comment.is_none());
+        accepts.retain(|it| it.source.is_some() != it.destination.is_some());
+        accepts.retain(|it| it.matches_connection == it.destination.is_some());
         let is_hooked = !accepts.is_empty() && jumps("filter", "FORWARD", FIREWALL_CHAIN)?;
         let senders = BTreeSet::from_iter(accepts.iter().filter_map(|rule| rule.source));
         let receivers = BTreeSet::from_iter(accepts.iter().filter_map(|rule| rule.destination));
@@ -311,11 +316,6 @@ fn quoted_owner(rule: &Summary, start: &str) -> Option<Owner> {
     let names = rule.comment.as_ref()?.strip_prefix(start)?.strip_suffix('"')?;
     let (network, container) = names.rsplit_once("\" id: \"")?;
     Some(Owner { network: network.into(), container: container.into(), interface: String::new() })
-}
-
-fn may_read() -> bool {
-    let needed = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
-    capabilities(None).is_ok_and(|own| own.effective.contains(needed))
 }
 
 type Summarise = fn(Family, &Element) -> Option<Summary>;

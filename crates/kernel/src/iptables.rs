@@ -132,6 +132,7 @@ impl LegacyTable {
             match name.as_str() {
                 // The standard target holds a verdict, or the offset to jump to.
                 "" => {
+                    summary.accepts = u32_at(info, 0) == Some(!libc::NF_ACCEPT.cast_unsigned());
                     summary.jump =
                         u32_at(info, 0).and_then(|to| self.chains.get(&(to as usize))).cloned()
                 }

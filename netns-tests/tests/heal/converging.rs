@@ -3,8 +3,9 @@
 use std::process::{Command, Stdio};
 use std::{fs, thread};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use cni_shim_lab::Component::{Containerd2, Plugins19};
-use cni_shim_lab::{Containerd, Netns, PodSpec, Test, assert_nothing_left};
+use cni_shim_lab::{Attachment, Containerd, Netns, PodSpec, Test, assert_nothing_left};
 use cni_shim_lab::{cache, files, leases, leftovers, records, sh, wait_for};
 use serde_json::json;
 
@@ -16,6 +17,8 @@ pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new(a_del_that_keeps_failing_has_a_remedy),
         Test::new(host_devices_ipam_gets_its_del),
+        Test::case(multus_leads_to_a_delegates_ipam, "cached"),
+        Test::case(multus_leads_to_a_delegates_ipam, "torn"),
         Test::new(an_orphan_with_host_locals_lock_is_ended),
         Test::new(a_clean_del_after_a_change_of_network_is_not_failing).needs([Containerd2]),
     ];
@@ -87,6 +90,34 @@ fn host_devices_ipam_gets_its_del() {
     site.assert_idle();
 }
 
+/// The IPAM plugin is only in multus's own directory, and a power cut may have emptied its file.
+fn multus_leads_to_a_delegates_ipam(file: &str) {
+    let site = Site::unmanaged(Maker::Iptables);
+    files::write_program(
+        "/opt/multus/whereabouts",
+        "#!/bin/sh\necho $CNI_COMMAND $CNI_IFNAME >>/run/calls",
+    );
+    let multus =
+        json!({"name": "multus", "cniVersion": "1.0.0", "type": "multus", "binDir": "/opt/multus"});
+    let lan = json!({"name": "lan", "cniVersion": "1.0.0", "type": "macvlan", "ipam": {"type": "whereabouts"}});
+    let pod = Attachment::new(&generated_id(1), "/run/netns/gone");
+    let (second, result) =
+        (Attachment { ifname: "net1".into(), ..pod.clone() }, json!({"cniVersion": "1.0.0"}));
+    cache::write(cache::RUNTIME, &multus, &pod, &result);
+    cache::write(cache::MULTUS, &site.list, &pod, &result);
+    cache::write(cache::MULTUS, &lan, &second, &result);
+    let saved =
+        [&site.list, &lan].map(|it| json!({"Bytes": BASE64_STANDARD.encode(it.to_string())}));
+    files::write(format!("/var/lib/cni/multus/{}", pod.container_id), json!(saved).to_string());
+    if file == "torn" {
+        files::write(cache::path(cache::MULTUS, &lan, &second), "");
+    }
+
+    assert_eq!(outcomes(&site.heal(), "dead-pod"), ["done"]);
+    assert_eq!(sh("cat /run/calls"), "DEL net1");
+    site.assert_idle();
+}
+
 /// Both plugins left the chain before the pod's DEL.
 fn what_names_no_pod_is_freed(maker: Maker) {
     let mut site = Site::new(maker).with_firewall();
@@ -95,7 +126,10 @@ fn what_names_no_pod_is_freed(maker: Maker) {
     site.list["plugins"][2] = json!({"type": "bandwidth", "runtimeConfig": {"bandwidth": limits}});
     let _live = site.start("live", None);
     // Not even a live pod that no file tells of loses anything, and nor does the operator.
-    sh(format!("rm {}/*; iptables -A CNI-FORWARD -s 203.0.113.9 -j ACCEPT", cache::RUNTIME));
+    sh(format!("rm {}/*", cache::RUNTIME));
+    for rule in ["-s 203.0.113.9 -j ACCEPT", "-s 203.0.113.8 -j DROP", "-d 203.0.113.8 -j DROP"] {
+        sh(format!("iptables -A CNI-FORWARD {rule}"));
+    }
     let without_counts =
         || Vec::from_iter(leftovers().into_iter().filter(|it| !it.starts_with("nft")));
     let before = without_counts();
@@ -160,7 +194,7 @@ fn a_clean_del_after_a_change_of_network_is_not_failing() {
     containerd.set_network(&json!({"name": "multus", "cniVersion": "1.0.0", "plugins": [multus]}));
     containerd.delete(&pod);
     // multus would have passed the DEL on.
-    let attachment = cni_shim_lab::Attachment::new(&pod.id, "");
+    let attachment = Attachment::new(&pod.id, "");
     site.dir.caller().del(&site.list, &attachment, None).unwrap();
     records::age(format!("{BIN_DIR}/.cni-shim/attachments/{}", pod.id).as_ref(), 100);
 

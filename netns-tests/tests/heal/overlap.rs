@@ -1,8 +1,9 @@
 //! A repair never overlaps the runtime's own calls for a container, an address or a device.
 
+use std::process::Command;
 use std::{fs, thread};
 
-use cni_shim_lab::{Test, assert_nothing_left, cache, files, leases, sh};
+use cni_shim_lab::{Daemon, Test, assert_nothing_left, cache, files, leases, sh};
 use serde_json::json;
 
 use crate::site::{
@@ -15,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(an_address_is_given_again_during_a_slow_del),
         Test::case(a_device_may_have_passed_to_a_live_pod, "taken"),
         Test::case(a_device_may_have_passed_to_a_live_pod, "free"),
+        Test::new(a_call_that_passes_no_entry_has_the_right_of_way_too),
     ];
     for standing in ["managed", "unmanaged"] {
         tests.push(Test::case(an_id_is_used_again_during_the_del, standing));
@@ -103,6 +105,25 @@ fn an_id_is_used_again_during_the_del(standing: &str) {
         assert_eq!(rules(), before);
         site.assert_serves(8080, "web");
     });
+}
+
+fn a_call_that_passes_no_entry_has_the_right_of_way_too() {
+    let site = Site::new(Maker::Iptables).with_plugin(json!({"type": "vendor"}));
+    plant("vendor", &format!("{WAIT_ONCE}; touch /run/deleted"));
+    site.start("web", None).crash();
+    let gate = gate();
+    let report = thread::scope(|scope| {
+        let heal = scope.spawn(|| site.try_heal());
+        wait_for_the_gate();
+        let mut add = Command::new("sleep");
+        let _add = Daemon::start(
+            add.arg("600").envs([("CNI_COMMAND", "ADD"), ("CNI_CONTAINERID", "web")]),
+        );
+        heal.join().unwrap()
+    });
+    drop(gate);
+    assert!(report.success() && !fs::exists("/run/deleted").unwrap(), "{report:?}");
+    assert_eq!(leases().len(), 1);
 }
 
 fn a_pod_is_deleted_while_its_rules_are_restored(standing: &str) {

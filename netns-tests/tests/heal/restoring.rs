@@ -124,7 +124,8 @@ fn a_partial_flush_doubles_no_rule(maker: Maker) {
     }
     for flush in flushes {
         sh(&flush);
-        assert_eq!(outcomes(&site.heal(), "lost-rules"), ["done"], "{flush}");
+        let report = site.heal();
+        assert_eq!(outcomes(&report, "lost-rules"), ["done"], "{flush}: {report:#}");
         site.assert_serves(8080, "web");
         for address in [NODE, Ipv4Addr::LOCALHOST] {
             assert_eq!(reach(&Netns::host(), Tcp, (address, 8080)).server, "web");

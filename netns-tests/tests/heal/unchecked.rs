@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         Test::case(doctor_says_what_it_cannot_see, "mounts"),
         Test::case(doctor_says_what_it_cannot_see, "rules"),
         Test::case(doctor_says_what_it_cannot_see, "calls"),
+        Test::new(a_namespace_that_cannot_be_entered_is_not_taken_for_whole),
         Test::new(crios_own_host_ports_are_not_checked),
         Test::new(a_stopped_runtimes_directory_is_chosen_if_it_has_the_store),
     ];
@@ -71,6 +72,15 @@ fn doctor_says_what_it_cannot_see(hidden: &str) {
     site.delete(live);
     site.heal();
     assert_nothing_left();
+}
+
+fn a_namespace_that_cannot_be_entered_is_not_taken_for_whole() {
+    let site = Site::unmanaged(Maker::Iptables);
+    let _pod = site.start("web", Some(8080));
+    sh("iptables -t nat -F");
+    let mut heal = Command::new("setpriv");
+    heal.arg("--bounding-set=-sys_admin").arg(Shim.path()).args(["--dir", BIN_DIR, "heal"]);
+    heal.run().fails_with("CAP_SYS_ADMIN");
 }
 
 /// A stand-in for CRI-O, which passes plugins no `portMappings`.

@@ -21,6 +21,9 @@ pub struct Summary {
     /// The chain that it jumps or goes to.
     pub jump: Option<String>,
     pub dnat_to: Option<IpAddr>,
+    pub accepts: bool,
+    /// It asks for the state of the packet's connection.
+    pub matches_connection: bool,
 }
 
 /// The part of a packet that an expression has loaded for the comparison that follows.
@@ -58,7 +61,10 @@ impl Summary {
                     constant = constant.or_else(|| from_octets(message::data(data, 2)?));
                     let verdict = attribute(data, 2).and_then(|value| attribute(value, 2));
                     summary.jump = verdict.and_then(|verdict| attribute(verdict, 2)).map(text);
+                    let code = verdict.and_then(|verdict| attribute(verdict, 1));
+                    summary.accepts = code == Some(&libc::NF_ACCEPT.to_be_bytes());
                 }
+                "ct" => summary.matches_connection = true,
                 "nat" if number(1) == Some(libc::NFT_NAT_DNAT) => summary.dnat_to = constant,
                 "match" | "target" => {
                     let name = attribute(data, 1).map(text).unwrap_or_default();
@@ -87,6 +93,7 @@ impl Summary {
         match name {
             "comment" => self.comment = info.split(|byte| *byte == 0).next().map(text),
             "tcp" | "udp" => self.port = port(4),
+            "conntrack" => self.matches_connection = true,
             "sctp" => self.port = port(0),
             "DNAT" if revision == 0 => self.dnat_to = info.get(8..12).and_then(from_octets),
             "DNAT" => {
