@@ -8,11 +8,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # Emulation is slow, so these are left out: tests of Go's plugins or of containerd, tests that the
-# kernel has no part in, and tests of hundreds of calls or of bandwidth. The last release has no
-# hostPorts on the older kernels.
+# kernel has no part in, and tests of hundreds of calls or of bandwidth. Release 0.1's table
+# does not load on the older kernels.
 readonly left_out=(
     ::go containerd switching:: are_gos of_go nomad:: soak:: delegation:: front_door:: shim::
-    differential:: parallel_ a_range_of_ports killed_add undoes_itself iperf3 last_release::
+    differential:: parallel_ a_range_of_ports killed_add undoes_itself iperf3 old_table::
 )
 readonly quick=(matrix::Reloaded left_alone::pods_first stopped_call_blocks_and_undoes_nothing::sendto)
 

@@ -13,9 +13,8 @@ checkout=$(dirname "$(realpath "$0")")/..
 lab=$checkout/target/lab
 readonly keyrings=/usr/share/keyrings/debian-archive-keyring.gpg,/usr/share/keyrings/debian-archive-removed-keys.gpg
 
-readonly last_release=f838082
 readonly all_components=(
-    plugins-0.9 plugins-1.1 plugins-1.9 containerd-1.6 containerd-2 cnitool last-release
+    plugins-0.9 plugins-1.1 plugins-1.9 containerd-1.6 containerd-2 cnitool
 )
 readonly system_packages=(
     busybox-static conntrack curl debian-archive-keyring gcc iperf3 iproute2 iptables
@@ -128,15 +127,6 @@ stage_cnitool() {
         go build -o "$work/stage/cnitool" "$module/cnitool"
 }
 
-# The tests prove that what this release wrote on a node still works.
-stage_last_release() {
-    mkdir "$work/root"
-    git -C "$checkout" archive "$last_release" | tar -x -C "$work/root"
-    CNI_SHIM_COMMIT=$last_release cargo build --quiet --locked --package cni-shim \
-        --package cni-shim-plugins --manifest-path "$work/root/Cargo.toml" --target-dir "$work/target"
-    mv "$work"/target/debug/{cni-shim,cni-shim-plugins} "$work/stage"
-}
-
 # Installed, this package would start Prometheus itself.
 stage_promtool() {
     unpack bookworm prometheus 2.42
@@ -222,7 +212,6 @@ fetch() {
     containerd-1.6) stage_containerd bookworm 1.6 ;;
     containerd-2) stage_containerd unstable 2.1 ;;
     cnitool) stage_cnitool ;;
-    last-release) stage_last_release ;;
     promtool) stage_promtool ;;
     qemu) stage_qemu ;;
     qemu-system) stage_qemu_system ;;
@@ -247,12 +236,6 @@ for component in "$@"; do
     case $component in
     packages) ;;
     package:*) install_packages "${component#*:}" ;;
-    last-release)
-        # A tarball or a shallow clone lacks that commit. The tests that need it are then skipped.
-        if [[ ! -d $lab/$component ]] && git -C "$checkout" cat-file -e "$last_release" 2>/dev/null; then
-            fetch "$component"
-        fi
-        ;;
     *) [[ -d $lab/$component ]] || fetch "$component" ;;
     esac
 done

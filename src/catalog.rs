@@ -169,6 +169,10 @@ pub fn is_tunnel(link: &str) -> bool {
     CATALOG.values().any(|plugin| plugin.tunnels.contains_key(link))
 }
 
+pub fn can_be_tried(name: &str) -> bool {
+    get(name).is_some_and(|known| known.trial.is_some())
+}
+
 pub fn is_watched(name: &str) -> bool {
     get(name).is_some_and(|known| known.watched)
 }

@@ -1,6 +1,6 @@
 //! k3s's `data` directory, where it is the parent of the stable directory.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -20,10 +20,19 @@ pub struct K3s {
 }
 
 /// An unpacked release.
+#[derive(Clone, Debug)]
 pub struct Release {
     /// What `current` says, as the entries read it. In k3s's image, what they read instead.
     pub target: String,
     pub bin: PathBuf,
+}
+
+impl Release {
+    /// Whether k3s is seen to run another release. A downgrade to one that is still unpacked leaves
+    /// `current` as it is.
+    pub fn is_abandoned(&self) -> bool {
+        crate::node::running_k3s_bin().is_some_and(|running| running != self.bin)
+    }
 }
 
 impl K3s {
@@ -103,6 +112,16 @@ pub fn bundled_plugins(bin: &Path) -> BTreeSet<PluginName> {
 /// The names in a release's `bin` that may be add-ons.
 pub fn add_ons(bin: &Path) -> BTreeSet<PluginName> {
     names_in(bin, is_add_on)
+}
+
+/// The programs of a release that are no plugins. k3s puts the stable directory first in its PATH,
+/// so an entry there would take one of them over.
+pub fn programs(bin: &Path) -> BTreeMap<PluginName, PathBuf> {
+    let in_dir = |dir: PathBuf| {
+        let names = names_in(&dir, |path| !is_bundled(path) && path.exists());
+        names.into_iter().map(move |name| (name.clone(), dir.join(name)))
+    };
+    [bin.join("aux"), bin.into()].into_iter().flat_map(in_dir).collect()
 }
 
 fn names_in(bin: &Path, is_wanted: fn(&Path) -> bool) -> BTreeSet<PluginName> {

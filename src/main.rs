@@ -15,6 +15,8 @@ mod doctor;
 mod executable;
 mod heal;
 mod idle;
+#[cfg(test)]
+mod imports;
 mod k3s;
 mod logging;
 mod names;
@@ -23,6 +25,7 @@ mod node;
 mod os;
 mod pods;
 mod preflight;
+mod relocation;
 mod serve;
 mod source;
 mod status;
@@ -31,6 +34,7 @@ mod text;
 mod trace;
 mod trial;
 mod verify;
+mod version;
 
 use std::ffi::{OsStr, OsString, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;

@@ -7,12 +7,15 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::k3s::{self, Release};
+use crate::k3s;
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::pods::Pods;
+use crate::store::attempt::Attempt;
 use crate::store::top::Kind;
-use crate::store::{self, Build, Declared, Depth, Row, State, Store, Table, hash_file};
-use crate::{change, node, os, source, verify};
+use crate::store::{
+    self, Build, Depth, Layers, Origin, Row, Standing, State, Store, Wish, hash_file,
+};
+use crate::{node, os, source, verify};
 
 #[derive(Debug, Serialize)]
 pub struct Status {
@@ -40,7 +43,7 @@ pub struct Following {
     /// k3s runs a release that no sync has brought yet.
     pub sync_due: bool,
     pub sync_failure: Option<String>,
-    /// The release that k3s runs has failed its trial, so only `cni-shim sync` tries it again.
+    /// The release that k3s runs was refused, so only `cni-shim sync` tries it again.
     pub failed_trial: bool,
     /// The release that k3s runs, as `k3s@VERSION`.
     pub release: Option<String>,
@@ -67,6 +70,10 @@ pub struct Plugin {
     pub sha256: Digest,
     pub size: u64,
     pub cni_versions: Vec<String>,
+    /// Who brought the build.
+    pub origin: Origin,
+    #[serde(flatten)]
+    pub standing: Standing,
     /// The latest version of its bundle lacks it, so it keeps its last build.
     pub carried: bool,
     pub entry: Entry,
@@ -117,7 +124,8 @@ pub struct Attachments {
 impl Status {
     pub fn read(store: &Store, conf_dir: Option<&PathBuf>) -> Result<Self> {
         let (state, damage) = store.read_state()?;
-        let table = store.active_table(&state)?;
+        let layers = store.active_layers(&state)?;
+        let table = layers.resolve();
         let mut warnings =
             Vec::from_iter(damage.map(|it| format!("the state file needs `cni-shim sync`: {it}")));
         if let Some(active) = state
@@ -151,12 +159,14 @@ impl Status {
             managed: state.is_managed(),
             generation: state.active,
             bundles: table.values().map(|row| row.bundle.clone()).collect(),
-            conf_dir: change::conf_dir(conf_dir, &state, node::runtime_using(store.dir()).as_ref()),
-            k3s: Following::read(store, &state),
-            declaration: state.declared.as_ref().map(|it| Declaration::read(it, &table)),
-            plugins: table
-                .iter()
-                .map(|(name, row)| Plugin::read(store, name, row, top.look(name).kind))
+            conf_dir: state.conf_dir(conf_dir, node::runtime_using(store.dir()).as_ref()),
+            k3s: Following::read(store, &state, &layers),
+            declaration: Declaration::read(&state, &layers),
+            plugins: layers
+                .names()
+                .filter_map(|name| {
+                    Some(Plugin::read(store, &state, name, layers.top(name)?, top.look(name).kind))
+                })
                 .collect(),
             retired,
             foreign,
@@ -168,54 +178,61 @@ impl Status {
 }
 
 impl Following {
-    pub fn read(store: &Store, state: &State) -> Option<Self> {
+    pub fn read(store: &Store, state: &State, layers: &Layers) -> Option<Self> {
         let release = store.k3s()?.release();
-        let sync_due = state.is_managed() && store.unseen_release(state).is_some();
-        let is_refused = |release: &Release| store.failed_trial().as_ref() == Some(&release.target);
+        let is_unseen = state.is_managed() && store.unseen_release(state).is_some();
+        let refusal = release.as_ref().and_then(|it| state.refusal_of(&it.target));
+        let failure = || Attempt::read(store).filter(|_| is_unseen)?.failure();
         let mut following = Self {
             follows: state.follows_k3s(),
-            sync_due,
-            sync_failure: store.sync_failure().filter(|_| sync_due),
-            failed_trial: sync_due && release.as_ref().is_some_and(is_refused),
+            sync_due: is_unseen || refusal.is_some(),
+            sync_failure: refusal.map(String::from).or_else(failure),
+            failed_trial: refusal.is_some(),
             release: None,
             held_back: BTreeSet::new(),
             hidden: BTreeMap::new(),
         };
-        if let Some(release) = release {
-            following.compare(&release.bin, &store.active_table(state).unwrap_or_default());
+        match release {
+            // k3s has been downgraded, so what is wrong with that release no longer matters.
+            Some(release) if following.sync_failure.is_some() && release.is_abandoned() => {
+                following =
+                    Self { sync_due: false, sync_failure: None, failed_trial: false, ..following };
+            }
+            Some(release) => following.compare(&release.bin, layers),
+            None => {}
         }
         Some(following)
     }
 
-    /// Finds the plugins of the release in `bin` that `table` serves with another build.
-    fn compare(&mut self, bin: &Path, table: &Table) {
+    /// Finds the plugins of the release in `bin` that get another build.
+    fn compare(&mut self, bin: &Path, layers: &Layers) {
         self.release = k3s::short_hash(bin).map(|version| format!("{}@{version}", k3s::BUNDLE));
         let digest = LazyCell::new(|| hash_file(&bin.join(k3s::MULTICALL)).ok());
-        let is_current = |row: &&Row| {
+        let is_current = |row: &Row| {
             self.release.as_deref() == Some(row.bundle.as_str())
                 || digest.as_ref() == Some(&row.build.digest)
         };
         for name in k3s::bundled_plugins(bin) {
-            let Some(row) = table.get(&name).filter(|row| !is_current(row)) else { continue };
-            if row.bundle.name() == k3s::BUNDLE {
-                self.held_back.insert(name);
-            } else {
-                self.hidden.insert(name, row.bundle.clone());
+            match layers.top(&name).filter(|wish| !is_current(&wish.row)) {
+                Some(Wish { origin: Origin::K3s, .. }) => drop(self.held_back.insert(name)),
+                Some(wish) => drop(self.hidden.insert(name, wish.row.bundle.clone())),
+                None => {}
             }
         }
     }
 }
 
 impl Declaration {
-    fn read(declared: &Declared, table: &Table) -> Self {
-        let pinned =
-            declared.pinned.iter().map(|(name, pin)| (name.clone(), pin.row.bundle.clone()));
-        Self { pinned: pinned.collect(), held: declared.held(table).into_iter().cloned().collect() }
+    fn read(state: &State, layers: &Layers) -> Option<Self> {
+        let rows = state.offered.declaration.as_ref()?.rows.iter();
+        let pinned = rows.map(|(name, row)| (name.clone(), row.bundle.clone())).collect();
+        Some(Self { pinned, held: state.held(layers).into_iter().cloned().collect() })
     }
 }
 
 impl Plugin {
-    fn read(store: &Store, name: &PluginName, row: &Row, found: Kind) -> Self {
+    fn read(store: &Store, state: &State, name: &PluginName, wish: &Wish, found: Kind) -> Self {
+        let row = &wish.row;
         let entry = match found {
             Kind::Entry | Kind::OtherEntry => Entry::Ok,
             Kind::DamagedEntry => Entry::Damaged,
@@ -229,6 +246,8 @@ impl Plugin {
             sha256: row.build.digest.clone(),
             size: row.build.size,
             cni_versions: row.build.versions().into_iter().map(String::from).collect(),
+            origin: wish.origin,
+            standing: state.standings.of(name, &row.build.digest).clone(),
             carried: row.carried,
             entry,
             overwritten_by: (entry == Entry::Overwritten)

@@ -44,6 +44,11 @@ pub fn excerpt(text: &str, limit: usize) -> String {
         .map_or_else(|| text.into(), |(end, _)| format!("{}…", &text[..end]))
 }
 
+/// A refusal with its indented reasons, as one sentence.
+pub fn one_line(refusal: &str) -> String {
+    refusal.replace("\n  ", ": ")
+}
+
 /// "a, b, c", or "none".
 pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();

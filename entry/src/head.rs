@@ -1,6 +1,6 @@
 //! The first line of the state file: all of the store's changing state that an entry needs.
 
-use crate::layout::{FORMAT, STATE};
+use crate::layout::{LINE_FORMAT, STATE};
 use crate::line::{self, ABSENT};
 use crate::route::Fault;
 use crate::site::Site;
@@ -37,7 +37,7 @@ impl Head {
 
     pub fn decode(line: &[u8]) -> Result<Self, Fault> {
         let [format] = line::decode(0, line).ok_or(Fault::Damaged)?;
-        if parse_decimal(format) != Some(FORMAT) {
+        if parse_decimal(format) != Some(LINE_FORMAT) {
             return Err(Fault::NewerFormat);
         }
         let fields = || {
@@ -53,7 +53,8 @@ impl Head {
     }
 
     pub fn encode(&self) -> Option<[u8; WIDTH]> {
-        let numbers = [FORMAT, self.generation, self.trace_until, self.trace_from].map(decimal);
+        let numbers =
+            [LINE_FORMAT, self.generation, self.trace_until, self.trace_from].map(decimal);
         let [format, generation, trace_until, trace_from] = numbers.each_ref().map(Text::as_bytes);
         let followed = self.followed.as_ref().map_or(ABSENT, |followed| followed);
         line::encode(0, &[format, generation, followed, trace_until, trace_from])

@@ -1,7 +1,8 @@
 //! The names that an entry and `cni-shim` agree on. `docs/format.md` describes each file.
 
-/// The version of the on-disk format.
-pub const FORMAT: u64 = 1;
+/// The version of the lines that an entry reads. The store's other files have a format number of
+/// their own, so that they can change while entries of any release go on serving calls.
+pub const LINE_FORMAT: u64 = 1;
 
 /// The command line, in the stable directory.
 pub const COMMAND: &str = "cni-shim";

@@ -9,6 +9,7 @@ use crate::{guest, workspace};
 const SHIM: &str = "LAB_SHIM";
 /// Likewise, a `cni-shim-plugins`.
 const NATIVE: &str = "LAB_NATIVE";
+const BASELINE: &str = "LAB_BASELINE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Component {
@@ -24,8 +25,8 @@ pub enum Component {
     Containerd2,
     /// The program `cnitool`.
     Cnitool,
-    /// The directory with the last release's `cni-shim` and `cni-shim-plugins`.
-    LastRelease,
+    /// The `cni-shim` of an earlier release, at the absolute path in `LAB_BASELINE`.
+    Baseline,
     /// The workspace's `cni-shim`, or the one at the absolute path in `LAB_SHIM`.
     Shim,
     /// The workspace's `cni-shim-plugins`, or the one at the absolute path in `LAB_NATIVE`.
@@ -82,6 +83,7 @@ impl Component {
             Self::Device(path) => path.into(),
             Self::Shim => env::var_os(SHIM)?.into(),
             Self::Native => env::var_os(NATIVE)?.into(),
+            Self::Baseline => env::var_os(BASELINE)?.into(),
             Self::Kernel => {
                 cached().with_file_name(format!("linux-{}", env::var(guest::KERNEL).ok()?))
             }
@@ -99,6 +101,7 @@ impl Component {
             Self::Device(_) => format!("needs the device {self}"),
             Self::Shim => format!("{SHIM} names no file"),
             Self::Native => format!("{NATIVE} names no file"),
+            Self::Baseline => format!("needs {self}: name it in {BASELINE}"),
             Self::Kernel => format!("needs {self}: run `make kernel-test`"),
             Self::Dist => format!("needs {self}: run `make dist-test`"),
             _ => format!("needs {self}: run scripts/setup-lab.sh"),
@@ -115,7 +118,7 @@ impl fmt::Display for Component {
             Self::Containerd16 => "containerd-1.6",
             Self::Containerd2 => "containerd-2",
             Self::Cnitool => "cnitool",
-            Self::LastRelease => "last-release",
+            Self::Baseline => "an earlier release's cni-shim",
             Self::Shim => "cni-shim",
             Self::Native => "cni-shim-plugins",
             Self::Multicall => "lab-multicall",

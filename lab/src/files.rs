@@ -7,7 +7,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::Run;
+use crate::{Component, Run};
 
 #[track_caller]
 pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
@@ -19,6 +19,16 @@ pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
 #[track_caller]
 pub fn write_program(path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
     Command::new("install").args(["-DT", "/dev/stdin"]).arg(path.as_ref()).run_with(content).ok();
+}
+
+/// Writes a compiled plugin that only runs `program`, for a test that needs more than a script.
+/// Needs [`Component::Multicall`].
+#[track_caller]
+pub fn write_compiled(path: impl AsRef<Path>, program: impl AsRef<Path>) {
+    let (name, program) =
+        (path.as_ref().file_name().unwrap().display(), program.as_ref().display());
+    let trailer = format!("\0compiled\n/dev/null\n{name} {program}\n");
+    write_program(&path, [fs::read(Component::Multicall.path()).unwrap(), trailer.into()].concat());
 }
 
 /// Copies an executable file, in place of any file or link that is there.

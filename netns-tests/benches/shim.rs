@@ -1,4 +1,6 @@
 //! What the shim costs: a call, an install, and the calls that meet a k3s upgrade.
+//!
+//! If `LAB_BASELINE` names another `cni-shim`, its calls and installs are measured side by side.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -28,6 +30,10 @@ fn main() {
     upgrades(disk.path(), &netns);
 }
 
+fn baseline() -> Option<Component> {
+    Some(Component::Baseline).filter(|it| it.missing().is_none())
+}
+
 /// The cheapest real call: portmap with no mappings, and no back end to probe for.
 fn portmap() -> Value {
     json!({
@@ -43,7 +49,7 @@ fn pod(number: usize, netns: &str) -> Attachment {
 }
 
 fn calls(disk: &Path, netns: &str) {
-    let (shim, config) = (stable_dir(&disk.join("shim"), 10), portmap());
+    let (shim, config) = (stable_dir(Component::Shim, &disk.join("shim"), 10), portmap());
     let build = shim.which("portmap");
     let (link, wrapper) = (disk.join("link"), disk.join("wrapper"));
     fs::create_dir(&link).unwrap();
@@ -54,18 +60,22 @@ fn calls(disk: &Path, netns: &str) {
     let following = StableDir::new(disk.join("following/data/cni"));
     following.run(["install"]);
     following.install(Component::Plugins19.path().join("portmap"), "portmap@1");
-    let (many, busy) = (stable_dir(&disk.join("many"), 1000), stable_dir(&disk.join("busy"), 10));
+    let (many, busy) = (
+        stable_dir(Component::Shim, &disk.join("many"), 1000),
+        stable_dir(Component::Shim, &disk.join("busy"), 10),
+    );
     for number in 0..LIVE_ATTACHMENTS {
         busy.caller().call("ADD", &config, &pod(usize::MAX - number, netns)).ok();
     }
+    let baseline = baseline().map(|program| stable_dir(program, &disk.join("baseline"), 10));
     // Two copies of a program differ by a few percent, by how they lie in the page cache.
-    for other in [&following, &many, &busy].map(|dir| dir.which("portmap").canonicalize().unwrap())
-    {
+    let others = [&following, &many, &busy].into_iter().chain(&baseline);
+    for other in others.map(|dir| dir.which("portmap").canonicalize().unwrap()) {
         fs::remove_file(&other).unwrap();
         fs::hard_link(build.canonicalize().unwrap(), other).unwrap();
     }
 
-    let contenders = [
+    let mut contenders = vec![
         ("direct", build.parent().unwrap()),
         ("direct again (the noise)", build.parent().unwrap()),
         ("symlink", &link),
@@ -75,7 +85,8 @@ fn calls(disk: &Path, netns: &str) {
         ("shim, following k3s", following.path()),
         ("shim, 2,500 live attachments", busy.path()),
     ];
-    let mut samples = contenders.map(|_| <[Samples; 3]>::default());
+    contenders.extend(baseline.iter().map(|dir| ("baseline, 10 names", dir.path())));
+    let mut samples = Vec::from_iter(contenders.iter().map(|_| <[Samples; 3]>::default()));
     for round in 0..ROUNDS {
         for turn in 0..contenders.len() {
             let index = (round + turn) % contenders.len();
@@ -100,33 +111,40 @@ fn calls(disk: &Path, netns: &str) {
 }
 
 /// A stable directory that serves portmap among `names` names.
-fn stable_dir(path: &Path, names: usize) -> StableDir {
+fn stable_dir(program: Component, path: &Path, names: usize) -> StableDir {
     let source = path.with_extension("source");
     files::copy_program(Component::Plugins19.path().join("portmap"), source.join("portmap"));
     (1..names).for_each(|number| symlink("portmap", source.join(format!("p{number}"))).unwrap());
     let dir = StableDir::new(path);
-    dir.command(["install", "--all", "--as", "bench@1"]).arg(source).run().ok();
+    let mut install = Command::new(program.path());
+    install.args(["install", "--all", "--as", "bench@1", "--dir"]).args([path, &source]).run().ok();
     assert_eq!(dir.json(["status"])["plugins"].as_array().unwrap().len(), names);
     dir
 }
 
 fn installs(disk: &Path) {
-    const TIMES: usize = 5;
+    const TIMES: usize = 15;
     let (set, archive) = (Component::Plugins19.path(), disk.join("cni-plugins-v1.9.1.tgz"));
     sh(format!("tar -czf {archive:?} -C {set:?} . && sync -f {archive:?}"));
 
     let title = format!("Installing the 1.9.1 set into a new directory, {TIMES} times");
     heading(&title, "Source | Median | Slowest | Peak memory of cni-shim or a plugin");
+    let programs = Vec::from_iter([Component::Shim].into_iter().chain(baseline()));
     for (name, source) in [("directory", &set), ("`.tgz`", &archive)] {
-        let (mut samples, mut peak) = (Samples::default(), 0.0f64);
-        for _ in 0..TIMES {
-            let dir = tempfile::tempdir_in(disk).unwrap();
+        let mut results = Vec::from_iter(programs.iter().map(|_| (Samples::default(), 0.0f64)));
+        for turn in 0..TIMES * programs.len() {
+            let (dir, index) = (tempfile::tempdir_in(disk).unwrap(), turn % programs.len());
+            let (samples, peak) = &mut results[index];
             let mut timed = Command::new(Component::Program("time").path());
-            timed.args(["-f", "%M"]).arg(Component::Shim.path()).arg("install").arg(source);
+            timed.args(["-f", "%M"]).arg(programs[index].path()).arg("install").arg(source);
             let output = samples.take(|| timed.arg("--dir").arg(dir.path()).run()).ok();
-            peak = peak.max(output.stderr.lines().last().unwrap().parse::<f64>().unwrap() / 1024.0);
+            *peak =
+                peak.max(output.stderr.lines().last().unwrap().parse::<f64>().unwrap() / 1024.0);
         }
-        println!("| {name} | {:.0} ms | {:.0} ms | {peak:.1} MiB |", samples.p50(), samples.max());
+        for ((samples, peak), by) in results.iter().zip(["", ", by the baseline"]) {
+            let (median, slowest) = (samples.p50(), samples.max());
+            println!("| {name}{by} | {median:.0} ms | {slowest:.0} ms | {peak:.1} MiB |");
+        }
     }
 }
 

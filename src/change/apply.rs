@@ -1,6 +1,6 @@
 //! Runs ops. This is the only code that writes to a stable directory, apart from calls.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
@@ -8,18 +8,18 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use anyhow::{Context, Result, ensure};
-use cni_shim_entry::layout::GENERATIONS;
+use cni_shim_entry::layout::{BUILDS, GENERATIONS};
 
-use super::Options;
 use super::diff::Op;
-use super::plan::{Remarks, Standing};
+use super::request::Options;
+use super::target::DesiredFile;
 use super::workspace::Workspace;
 use crate::executable::{self, ENTRY};
 use crate::names::{Generation, PluginName};
+use crate::store::attempt::{Attempt, Progress};
 use crate::store::disk::{self, At};
 use crate::store::top::{self, Found};
-use crate::store::{BUILD_FILE, Store, program};
-use crate::text;
+use crate::store::{Store, program};
 
 /// An interpreter opens a script some time after the `execve` that ends a call's hold on it.
 const SCRIPT_GRACE: Duration = Duration::from_millis(200);
@@ -36,14 +36,10 @@ impl fmt::Display for Unfinished {
     }
 }
 
-pub fn apply(
-    options: &Options,
-    workspace: &Workspace,
-    ops: &[Op],
-    remarks: &mut Remarks,
-) -> Result<()> {
+/// Returns warnings about what has changed on the disk since it was observed.
+pub fn apply(options: &Options, workspace: &Workspace, ops: &[Op]) -> Result<Vec<String>> {
     if ops.is_empty() {
-        return Ok(());
+        return Ok(Vec::new());
     }
     let store = &options.store;
     let active = || store.state().ok().and_then(|state| state.active);
@@ -52,27 +48,22 @@ pub fn apply(
         options,
         store,
         workspace,
-        remarks,
-        found: workspace.found.clone(),
-        inherited: None,
+        warnings: Vec::new(),
         flushed: BTreeSet::new(),
         has_waited_for_scripts: false,
     };
     writer.run(ops).map_err(|error| match active() {
         Some(active) if Some(active) != before => error.context(Unfinished(active)),
         _ => error,
-    })
+    })?;
+    Ok(writer.warnings)
 }
 
 struct Writer<'a> {
     options: &'a Options,
     store: &'a Store,
     workspace: &'a Workspace,
-    remarks: &'a mut Remarks,
-    /// What stood at each name when it was observed, or when this change last wrote it.
-    found: BTreeMap<PluginName, Found>,
-    /// How many attachments from before cni-shim are on record, and for which generation.
-    inherited: Option<(usize, Generation)>,
+    warnings: Vec<String>,
     flushed: BTreeSet<PathBuf>,
     has_waited_for_scripts: bool,
 }
@@ -81,21 +72,20 @@ impl Writer<'_> {
     fn run(&mut self, ops: &[Op]) -> Result<()> {
         // Whatever takes room is written first, so that a full disk stops the change before a switch.
         for (index, op) in ops.iter().enumerate() {
-            if let Op::Place(name, standing) = op {
-                self.stage(index, name, standing)?;
+            if let Op::Place(name, file) = op {
+                self.stage(index, name, file)?;
             }
         }
         for (index, op) in ops.iter().enumerate() {
             self.write(index, op)?;
-            let is_placing = |op: &Op| matches!(op, Op::Place(..));
-            if is_placing(op) && !ops.get(index + 1).is_some_and(is_placing) {
-                disk::sync(self.store.dir())?;
+            // Several writes to one directory share its flush.
+            match (op, ops.get(index + 1)) {
+                (Op::Place(..), Some(Op::Place(..)))
+                | (Op::PutBuild(..), Some(Op::PutBuild(..))) => {}
+                (Op::Place(..), _) => disk::sync(self.store.dir())?,
+                (Op::PutBuild(..), _) => disk::sync(&self.store.path(BUILDS))?,
+                _ => {}
             }
-        }
-        if let Some((count @ 1.., number)) = self.inherited {
-            let count = text::count(count, "pod");
-            self.remarks
-                .note(format!("{count} from before cni-shim will keep generation {number}"));
         }
         Ok(())
     }
@@ -110,38 +100,26 @@ impl Writer<'_> {
             }
             Op::PutBundle(bundle) => store.put_bundle(bundle),
             Op::Unmark(id) => disk::remove(&store.bundle_used_mark(id)),
-            Op::MendGeneration(manifest) => store.rewrite_generation(manifest),
             Op::PutGeneration(manifest) => store.put_generation(manifest),
             Op::PutProgram => program::install(store, &self.options.own_path),
-            Op::SetAside(name) => {
-                if let Some(kept) = store.set_aside(name)? {
-                    self.remarks.note(format!("kept the file {name} as {}", kept.display()));
-                }
-                Ok(())
-            }
-            Op::Place(name, Standing::Nothing) => {
+            Op::SetAside(name) => store.set_aside(name),
+            Op::Place(name, DesiredFile::Nothing) => {
                 store.top().remove_entry(name, &self.staged(index))
             }
-            Op::Place(name, standing) => self.place(index, name, standing),
+            Op::Place(name, file) => self.place(index, name, file),
             Op::InheritPods(number, names) => {
                 store.inherit_recorded_pods(*number, names);
-                let running = store.record_running_pods(*number);
-                if store.state()?.original == Some(*number) {
-                    self.inherited = Some((running, *number));
-                }
+                store.record_running_pods(*number);
                 Ok(())
             }
             Op::WriteState(state) => store.write_state(state),
             Op::MoveAttachment(attachment, number) => store.move_attachment(attachment, *number),
-            Op::NoteFollowing(Some(reason)) => {
-                store.note_sync_failure(reason);
+            Op::CopyRecords(earlier) => store.copy_records(earlier),
+            Op::RemoveMarkers => store.remove_format_1_markers(),
+            Op::NoteFailedSync(reason) => {
+                Attempt::note(store, Progress::Failed(reason.clone()));
                 Ok(())
             }
-            Op::NoteFailedTrial(release) => {
-                store.note_failed_trial(release);
-                Ok(())
-            }
-            Op::NoteFollowing(None) => store.clear_sync_failure(),
             Op::RemoveGeneration(number) => {
                 // The state that stopped naming it may be from a change that died before its flush.
                 self.flush_once(store.root())?;
@@ -153,12 +131,12 @@ impl Writer<'_> {
             }
             Op::RemoveBuild(digest) => {
                 self.flush_once(store.path(GENERATIONS))?;
-                let dir = store.build_dir(digest);
-                if !self.has_waited_for_scripts && executable::is_script(&dir.join(BUILD_FILE)) {
+                if !self.has_waited_for_scripts && executable::is_script(&store.build_file(digest))
+                {
                     thread::sleep(SCRIPT_GRACE);
                     self.has_waited_for_scripts = true;
                 }
-                disk::remove(&dir)
+                disk::remove(&store.build_dir(digest))
             }
             Op::RemoveStore => {
                 // The entries may have gone in an uninstall that died before its flush.
@@ -166,13 +144,7 @@ impl Writer<'_> {
                 if store.generations().is_ok_and(|all| !all.is_empty()) {
                     thread::sleep(UNINSTALL_GRACE);
                 }
-                for kept in store.remove()? {
-                    let kept = kept.display();
-                    self.remarks.warn(format!(
-                        "{kept} was no working plugin; delete it if it is of no use"
-                    ));
-                }
-                Ok(())
+                store.remove()
             }
         }
     }
@@ -182,32 +154,32 @@ impl Writer<'_> {
         self.store.staging_dir().join(format!("op-{index}"))
     }
 
-    fn stage(&self, index: usize, name: &PluginName, standing: &Standing) -> Result<()> {
+    fn stage(&self, index: usize, name: &PluginName, file: &DesiredFile) -> Result<()> {
         let staged = self.staged(index);
-        match standing {
-            Standing::Entry => disk::write(&staged, ENTRY, disk::PROGRAM),
-            Standing::File(row) => {
+        match file {
+            DesiredFile::Entry => disk::write(&staged, ENTRY, disk::PROGRAM),
+            DesiredFile::Copy(row) => {
                 let copy = self.workspace.stage.file(&row.build.digest);
                 let build = copy.unwrap_or_else(|| self.store.build_path(name, &row.build));
-                disk::write(&staged, File::open(&build).at("read", &build)?, disk::PROGRAM)
+                let mode = disk::program_mode_of(&build)?;
+                disk::write(&staged, File::open(&build).at("read", &build)?, mode)
             }
-            Standing::Link(target) => symlink(target, &staged).at("create", &staged),
-            Standing::Nothing => Ok(()),
+            DesiredFile::Link(target) => symlink(target, &staged).at("create", &staged),
+            DesiredFile::Nothing => Ok(()),
         }
     }
 
-    fn place(&mut self, index: usize, name: &PluginName, standing: &Standing) -> Result<()> {
-        let (staged, top) = (self.staged(index), self.store.top());
-        let (found, placed) = (self.found.get(name).unwrap_or(&Found::NOTHING), top.look(&staged));
-        if top::swap_in(&staged, &self.store.dir().join(name), found)? {
-            self.found.insert(name.clone(), placed);
-            return Ok(());
+    fn place(&mut self, index: usize, name: &PluginName, file: &DesiredFile) -> Result<()> {
+        let found = self.workspace.found.get(name).unwrap_or(&Found::NOTHING);
+        if !top::swap_in(&self.staged(index), &self.store.dir().join(name), found)? {
+            // An entry that should have gone would be left with no table behind it.
+            let is_stranded =
+                *file != DesiredFile::Entry && self.store.top().look(name).kind.is_entry();
+            ensure!(!is_stranded, "{name} is being written; try again");
+            let warning =
+                format!("left {name} as it is: it changed meanwhile; run `cni-shim sync`");
+            self.warnings.push(warning);
         }
-        // An entry that should have gone would be left with no table behind it.
-        let is_stranded = *standing != Standing::Entry && top.look(name).kind.is_entry();
-        ensure!(!is_stranded, "{name} is being written; try again");
-        self.remarks
-            .warn(format!("left {name} as it is: it changed meanwhile; run `cni-shim sync`"));
         Ok(())
     }
 

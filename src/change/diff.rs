@@ -7,12 +7,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Pruning;
-use super::plan::{Standing, StoreFate, Target};
+use super::inspect::Inventory;
+use super::retention::Pruning;
 use super::snapshot::{Occupant, Snapshot};
+use super::target::{DesiredFile, StoreFate, Target, digest_in};
 use crate::names::{BundleId, Digest, Generation, PluginName};
 use crate::store::attachments::Attachment;
-use crate::store::{Bundle, Manifest, State, Table};
+use crate::store::{Bundle, Manifest, State, Store, Table};
 
 #[derive(Clone, Debug)]
 pub enum Op {
@@ -23,24 +24,25 @@ pub enum Op {
     PutBundle(Bundle),
     /// Forgets that the meta-plugin form has run a bundle.
     Unmark(BundleId),
-    MendGeneration(Manifest),
     PutGeneration(Manifest),
     /// Copies the running `cni-shim` into the stable directory.
     PutProgram,
     /// Keeps the file at a name in `displaced`, because it is about to be replaced.
     SetAside(PluginName),
     /// Replaces what stands at a name, unless somebody else has done so since it was observed.
-    Place(PluginName, Standing),
+    Place(PluginName, DesiredFile),
     /// Gives this generation the pods that foreign files or k3s's links have set up. The files
     /// stood at these names.
     InheritPods(Generation, BTreeSet<PluginName>),
     /// If it names another active generation, this is a switch.
-    WriteState(State),
+    WriteState(Box<State>),
     MoveAttachment(Attachment, Generation),
-    /// Leaves the reason why k3s's upgrade was not followed, or clears it.
-    NoteFollowing(Option<String>),
-    /// Keeps calls from trying this release of k3s again.
-    NoteFailedTrial(String),
+    /// Copies the attachment records of the store that k3s has left.
+    CopyRecords(Store),
+    /// Ends a migration.
+    RemoveMarkers,
+    /// Leaves the reason why k3s's upgrade could not be followed, and holds the next try off.
+    NoteFailedSync(String),
     RemoveGeneration(Generation),
     RemoveBundle(BundleId),
     RemoveBuild(Digest),
@@ -48,52 +50,52 @@ pub enum Op {
     RemoveStore,
 }
 
-pub fn ops(snapshot: &Snapshot, target: &Target) -> Vec<Op> {
-    let (stored, timeline) = (&snapshot.store, &target.timeline);
+pub fn ops(snapshot: &Snapshot, target: &Target, inventory: &Inventory) -> Vec<Op> {
+    let (stored, is_sound) = (&snapshot.store, target.store == StoreFate::Sound);
     let mut ops = Vec::new();
-    let mut top = Top::new(snapshot, target);
-    if target.store == StoreFate::Sound {
-        fill_store(snapshot, target, &mut ops);
+    if is_sound {
+        fill_store(snapshot, target, inventory, &mut ops);
     }
-
+    let entries = target.files.iter().filter(|(_, file)| **file == DesiredFile::Entry);
+    let mut entries = Entries(entries.map(|(name, _)| (name, snapshot.occupant(name))).collect());
     if let (Some(active), Ok(table)) = (stored.state.active, stored.table()) {
-        top.hand_over(active, table, &mut ops);
+        entries.hand_over(active, &table, &mut ops);
     }
     let mut written = &stored.state;
-    for (index, step) in timeline.steps.iter().enumerate() {
-        top.fill_vacancies(&step.manifest.table, &mut ops);
-        if index + 1 == timeline.steps.len() {
-            // A file that is given back must stand before the table that lacks its name is active.
-            top.place_files(&mut ops);
-        }
-        ops.push(Op::WriteState(step.state.clone()));
-        written = &step.state;
-        top.hand_over(step.manifest.number, &step.manifest.table, &mut ops);
+    for switch in &target.switches {
+        let is_vacancy = |name: &PluginName, occupant: &Occupant| {
+            *occupant == Occupant::Nothing && switch.table.contains_key(name)
+        };
+        entries.place(is_vacancy, &mut ops);
+        ops.push(Op::WriteState(switch.state.clone().into()));
+        written = &switch.state;
+        entries.hand_over(switch.generation, &switch.table, &mut ops);
     }
-    if target.store == StoreFate::Sound
-        && (*written != timeline.state || stored.state_damage.is_some())
-    {
-        ops.push(Op::WriteState(timeline.state.clone()));
+    let is_stale = stored.state_damage.is_some() || stored.needs_migration;
+    if is_sound && (*written != target.state || is_stale && target.switches.is_empty()) {
+        ops.push(Op::WriteState(target.state.clone().into()));
     }
-    top.place_files(&mut ops);
-    top.place_entries(|_, _| true, &mut ops);
+    entries.place(|_, _| true, &mut ops);
 
-    let moves = target.released.iter().zip(timeline.state.active.iter().cycle());
-    ops.extend(moves.map(|(attachment, active)| Op::MoveAttachment(attachment.clone(), *active)));
-    match target.store {
-        StoreFate::Sound => {
-            ops.extend(following_note(snapshot, target).into_iter().chain(trial_note(snapshot)))
-        }
-        StoreFate::Removed => ops.push(Op::RemoveStore),
-        StoreFate::LeftAlone => {}
+    for (name, file) in target.files.iter().filter(|(_, file)| **file != DesiredFile::Entry) {
+        let file = if inventory.lost.contains_key(name) { &DesiredFile::Nothing } else { file };
+        ops.push(Op::Place(name.clone(), file.clone()));
     }
+    let moves = target.released.iter().zip(target.state.active.iter().cycle());
+    ops.extend(moves.map(|(attachment, active)| Op::MoveAttachment(attachment.clone(), *active)));
+    ops.extend((is_sound && stored.needs_migration).then_some(Op::RemoveMarkers));
+    // A release that was refused has been seen, and its standing has the reason.
+    let is_unseen = snapshot.k3s.release.iter().any(|it| !target.state.has_seen(&it.target));
+    ops.extend(target.remarks.unfollowed.clone().filter(|_| is_unseen).map(Op::NoteFailedSync));
+    ops.extend((target.store == StoreFate::Removed).then_some(Op::RemoveStore));
     ops
 }
 
 /// Generations go first, then what only they needed. So wherever this is interrupted, nothing that
 /// remains refers to something that is gone.
 pub fn removals(pruning: &Pruning) -> Vec<Op> {
-    let entries = pruning.removed_entries.iter().map(|it| Op::Place(it.clone(), Standing::Nothing));
+    let entries =
+        pruning.removed_entries.iter().map(|it| Op::Place(it.clone(), DesiredFile::Nothing));
     (pruning.removed_generations.iter().copied().map(Op::RemoveGeneration))
         .chain(entries)
         .chain(pruning.removed_bundles.iter().cloned().map(Op::RemoveBundle))
@@ -101,115 +103,63 @@ pub fn removals(pruning: &Pruning) -> Vec<Op> {
         .collect()
 }
 
-fn fill_store(snapshot: &Snapshot, target: &Target, ops: &mut Vec<Op>) {
-    let stored = &snapshot.store;
-    if !stored.is_prepared {
-        ops.push(Op::PrepareStore);
-    }
+fn fill_store(snapshot: &Snapshot, target: &Target, inventory: &Inventory, ops: &mut Vec<Op>) {
+    let (stored, is_moved) = (&snapshot.store, snapshot.store.moved_from.is_some());
+    // Calls must have a `cni-shim` that reads the new format before the store says that it has it.
+    let mut program = target.replaces_program.then_some(Op::PutProgram);
+    ops.extend(program.take_if(|_| stored.needs_migration));
+    ops.extend((!stored.is_prepared).then_some(Op::PrepareStore));
+
     let mut builds = BTreeMap::<_, BTreeSet<_>>::new();
-    for (digest, name) in target.builds.iter().filter(|it| stored.unusable.contains_key(it)) {
-        if snapshot.staged.contains(digest) {
-            builds.entry(digest.clone()).or_default().insert(name.clone());
-        }
+    for (digest, name) in inventory.staged.keys() {
+        builds.entry(digest.clone()).or_default().insert(name.clone());
     }
     ops.extend(builds.into_iter().map(|(digest, names)| Op::PutBuild(digest, names)));
-    let bundles = target.bundles.values().filter(|it| stored.bundles.get(&it.id) != Some(it));
-    ops.extend(bundles.cloned().map(Op::PutBundle));
+    let is_due = |it: &&Bundle| is_moved || stored.bundles.get(&it.id) != Some(it);
+    ops.extend(target.bundles.values().filter(is_due).cloned().map(Op::PutBundle));
     ops.extend(target.removed_bundles.intersection(&stored.meta_bundles).cloned().map(Op::Unmark));
 
-    let mendable = stored.retained().filter(|number| stored.mendable.contains_key(number));
-    let mendable = mendable.filter_map(|number| stored.manifest(number).ok());
-    ops.extend(mendable.cloned().map(Op::MendGeneration));
-    let new = target.timeline.steps.iter().filter(|step| step.is_new);
-    ops.extend(new.map(|step| Op::PutGeneration(step.manifest.clone())));
-    ops.extend(target.replaces_program.then_some(Op::PutProgram));
-}
-
-fn trial_note(snapshot: &Snapshot) -> Option<Op> {
-    let k3s = snapshot.k3s.as_ref().filter(|k3s| k3s.has_failed_trial)?;
-    Some(Op::NoteFailedTrial(k3s.release.as_ref()?.target.clone()))
-}
-
-fn following_note(snapshot: &Snapshot, target: &Target) -> Option<Op> {
-    let k3s = snapshot.k3s.as_ref()?;
-    if let Some(Err(reason)) = &k3s.upgrade {
-        return Some(Op::NoteFollowing(Some(reason.clone())));
+    let is_due = |it: &&Manifest| {
+        (is_moved || stored.needs_migration || stored.mendable.contains_key(&it.number))
+            && !target.manifests.contains_key(&it.number)
+    };
+    let manifests = stored.manifests().filter(is_due).chain(target.manifests.values());
+    ops.extend(manifests.cloned().map(Op::PutGeneration));
+    ops.extend(program);
+    if let Some(earlier) = &stored.moved_from {
+        let state = State { moves: target.state.moves, ..stored.state.clone() };
+        ops.extend([Op::CopyRecords(earlier.clone()), Op::WriteState(state.into())]);
     }
-    let is_seen = target.timeline.state.k3s_seen.as_ref() == Some(&k3s.release.as_ref()?.target);
-    (k3s.has_failure_note && is_seen).then_some(Op::NoteFollowing(None))
 }
 
-/// The names in the stable directory that are still to be written.
-struct Top<'a> {
-    entries: BTreeMap<&'a PluginName, &'a Occupant>,
-    /// Names that are to be anything but an entry.
-    files: Vec<(&'a PluginName, &'a Standing)>,
-}
+/// The names that are still to get an entry, with what stands there now.
+struct Entries<'a>(BTreeMap<&'a PluginName, &'a Occupant>);
 
-impl<'a> Top<'a> {
-    fn new(snapshot: &'a Snapshot, target: &'a Target) -> Self {
-        let mut top = Self { entries: BTreeMap::new(), files: Vec::new() };
-        for (name, standing) in &target.top {
-            let occupant = snapshot.occupant(name);
-            match standing {
-                Standing::File(row)
-                    if occupant.build().is_some_and(|it| it.digest == row.build.digest) => {}
-                Standing::Entry => drop(top.entries.insert(name, occupant)),
-                _ => {
-                    // Another file gives way to an entry first, so that it changes with the switch.
-                    top.entries.extend(occupant.file().map(|_| (name, occupant)));
-                    top.files.push((name, standing));
-                }
-            }
-        }
-        top
-    }
-
-    fn fill_vacancies(&mut self, table: &Table, ops: &mut Vec<Op>) {
-        self.place_entries(|name, it| *it == Occupant::Nothing && table.contains_key(name), ops);
-    }
-
+impl Entries<'_> {
     /// Gives their entries to the names that `table`, which is active, serves as their occupants do.
     fn hand_over(&mut self, active: Generation, table: &Table, ops: &mut Vec<Op>) {
-        let is_due = |name: &PluginName, occupant: &Occupant| match (table.get(name), occupant) {
-            (Some(row), Occupant::File(_)) => {
-                occupant.build().is_some_and(|build| build.digest == row.build.digest)
-            }
-            (row, _) => row.is_some(),
+        let is_due = |name: &PluginName, occupant: &Occupant| match occupant.file() {
+            Some(file) => file.build().is_some_and(|it| digest_in(table, name) == Some(&it.digest)),
+            None => table.contains_key(name),
         };
-        let serving = self.entries.iter().filter(|(name, occupant)| {
+        let serving = self.0.iter().filter(|(name, occupant)| {
             is_due(name, occupant) && matches!(occupant, Occupant::File(_) | Occupant::K3sLink(_))
         });
         let names = BTreeSet::from_iter(serving.map(|(name, _)| (*name).clone()));
         let inherit = (!names.is_empty()).then_some(Op::InheritPods(active, names));
         ops.extend(inherit.clone());
-        self.place_entries(is_due, ops);
+        self.place(is_due, ops);
         // Again, for the pods that started while the files were being replaced.
         ops.extend(inherit);
     }
 
-    fn place_entries(
-        &mut self,
-        is_due: impl Fn(&PluginName, &Occupant) -> bool,
-        ops: &mut Vec<Op>,
-    ) {
-        self.entries.retain(|name, occupant| {
-            if !is_due(name, occupant) {
-                return true;
+    fn place(&mut self, is_due: impl Fn(&PluginName, &Occupant) -> bool, ops: &mut Vec<Op>) {
+        for (name, occupant) in self.0.clone().into_iter().filter(|(name, it)| is_due(name, it)) {
+            if occupant.file().is_some_and(|file| file.build().is_none()) {
+                ops.push(Op::SetAside(name.clone()));
             }
-            if occupant.file().is_some() && occupant.build().is_none() {
-                ops.push(Op::SetAside((*name).clone()));
-            }
-            ops.push(Op::Place((*name).clone(), Standing::Entry));
-            false
-        });
-    }
-
-    fn place_files(&mut self, ops: &mut Vec<Op>) {
-        for (name, standing) in std::mem::take(&mut self.files) {
-            // Working plugins have given way to entries by now, so a file still here is broken.
-            ops.extend(self.entries.remove(name).map(|_| Op::SetAside(name.clone())));
-            ops.push(Op::Place(name.clone(), standing.clone()));
+            ops.push(Op::Place(name.clone(), DesiredFile::Entry));
+            self.0.remove(name);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The one path of every change: observe, plan, check, diff, apply.
+//! The one path of every change: observe, plan, inspect, check, diff, apply.
 //!
 //! `docs/architecture.md` follows a change through these steps, and says where a new kind of
 //! request goes.
@@ -6,87 +6,54 @@
 mod apply;
 mod check;
 mod diff;
+mod inspect;
 mod observe;
 mod plan;
 pub mod report;
 mod request;
+mod retention;
+mod rulings;
 mod snapshot;
+mod target;
 #[cfg(test)]
 mod tests;
 mod workspace;
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 
 pub use self::apply::Unfinished;
+use self::check::Checker;
 pub use self::check::FailedTrial;
-use self::diff::Op;
-pub use self::observe::conf_dir;
-use self::plan::Target;
-pub use self::plan::retention::{KEEP, Pruning};
-pub use self::request::{Chosen, Import, Removal, Request, Tracing};
+use self::inspect::Inventory;
+pub use self::report::Change;
+pub use self::request::{Chosen, Options, Removal, Request, Tracing, Trigger};
+pub use self::retention::{KEEP, Pruning};
+use self::rulings::Rulings;
 use self::snapshot::Snapshot;
+use self::target::Target;
 use self::workspace::Workspace;
-pub use self::workspace::{exposure, mount_flags};
-use crate::store::lock::Patience;
-use crate::store::{Depth, Store, disk};
-
-pub struct Options {
-    pub store: Store,
-    /// `--conf-dir`, which is remembered.
-    pub conf_dir: Option<PathBuf>,
-    pub dry_run: bool,
-    pub force: bool,
-    pub no_trial: bool,
-    /// A k3s release that has failed its trial is tried again. Only `sync` by hand asks for that.
-    pub retries_release: bool,
-    /// How a build is examined where its size is not enough.
-    pub depth: Depth,
-    /// The running `cni-shim`, which a change copies into the stable directory.
-    pub own_path: PathBuf,
-    pub patience: Patience,
-}
-
-/// A change that was made, or that a dry run worked out. [`report`] describes it.
-pub struct Change {
-    snapshot: Snapshot,
-    target: Target,
-    ops: Vec<Op>,
-    pruning: Pruning,
-    dry_run: bool,
-}
+use crate::store::disk;
 
 pub fn run(options: &Options, request: &Request) -> Result<Change> {
     let mut workspace = Workspace::open(options, request)?;
     let mut snapshot = observe::snapshot(options, request, &mut workspace)?;
 
-    let decide = |snapshot: &Snapshot| -> Result<Target> {
-        let mut target = plan::target(snapshot, request)?;
-        check::check(options, request, &workspace, snapshot, &mut target)?;
-        Ok(target)
-    };
-    let target = match (decide(&snapshot), snapshot.k3s.as_mut()) {
-        // A k3s release that is refused must not block a repair, so plan again without it.
-        (Err(error), Some(k3s)) if matches!(k3s.upgrade, Some(Ok(_))) => {
-            k3s.upgrade = Some(Err(disk::explain(&error)));
-            let trial = error.downcast::<FailedTrial>().ok().map(|failed| failed.trial);
-            k3s.has_failed_trial = trial.is_some();
-            let mut target = decide(&snapshot)?;
-            target.remarks.trial = trial.or(target.remarks.trial);
-            target
-        }
-        (target, _) => target?,
-    };
+    // A k3s release that cannot even be planned must not block a repair.
+    if matches!(snapshot.k3s.upgrade, Some(Ok(_)))
+        && let Err(error) = plan::target(&snapshot, request, &Rulings::default())
+    {
+        snapshot.k3s.upgrade = Some(Err(disk::explain(&error)));
+    }
+    let (target, inventory, rulings) = decide(options, request, &mut workspace, &snapshot)?;
 
-    let ops = diff::ops(&snapshot, &target);
+    let ops = diff::ops(&snapshot, &target, &inventory);
     let (pruning, dry_run) = (Pruning::default(), options.dry_run);
-    let mut change = Change { snapshot, target, ops, pruning, dry_run };
+    let mut change = Change { snapshot, target, inventory, rulings, ops, pruning, dry_run };
     if !dry_run {
-        apply::apply(options, &workspace, &change.ops, &mut change.target.remarks)?;
+        change.target.remarks.warnings.extend(apply::apply(options, &workspace, &change.ops)?);
         report::log(&change);
     }
-    match change.prune(options, &workspace) {
+    match prune(options, &workspace, &mut change) {
         Err(error) if !matches!(request, Request::Prune { .. }) => {
             change.target.remarks.warn(format!("could not prune: {error:#}"));
         }
@@ -95,26 +62,44 @@ pub fn run(options: &Options, request: &Request) -> Result<Change> {
     Ok(change)
 }
 
-impl Change {
-    /// Removes what no rule keeps. This comes after the switch, with a fresh look at the
-    /// attachments, because pods went on starting on the old generation until then.
-    fn prune(&mut self, options: &Options, workspace: &Workspace) -> Result<()> {
-        let Some(keep) = self.target.keep else { return Ok(()) };
-        let plan = |snapshot: &Snapshot| plan::retention::pruning(snapshot, &self.target, keep);
-        if self.dry_run {
-            self.pruning = plan(&self.snapshot)?;
-            return Ok(());
+/// Plans and checks. A build that came by itself and fails does not stop the change: that is
+/// planned again without it. Each round rules at least one build out, so this ends.
+fn decide(
+    options: &Options,
+    request: &Request,
+    workspace: &mut Workspace,
+    snapshot: &Snapshot,
+) -> Result<(Target, Inventory, Rulings)> {
+    let mut rulings = Rulings::default();
+    loop {
+        let target = plan::target(snapshot, request, &rulings)?;
+        let stage = &mut workspace.stage;
+        let inventory = inspect::inspect(&options.store, request, stage, snapshot, &target)?;
+        let checker = Checker { options, request, stage, snapshot, target: &target };
+        if checker.check(&inventory, &mut rulings)? {
+            // The same plan, with the standings that the checks gave.
+            return Ok((plan::target(snapshot, request, &rulings)?, inventory, rulings));
         }
-        let store = &options.store;
-        store.sweep(None)?;
-        self.snapshot.attachments = Ok(store.attachments()?);
-        let unneeded = plan(&self.snapshot)?.removed_generations;
-        let _locks = observe::shut_out_calls(store, &unneeded, &mut self.snapshot)?;
-
-        let pruning = plan(&self.snapshot)?;
-        apply::apply(options, workspace, &diff::removals(&pruning), &mut self.target.remarks)?;
-        report::log_pruning(store.dir(), &pruning);
-        self.pruning = pruning;
-        Ok(())
     }
+}
+
+/// Removes what no rule keeps. This comes after the switch, with a fresh look at the attachments,
+/// because pods went on starting on the old generation until then.
+fn prune(options: &Options, workspace: &Workspace, change: &mut Change) -> Result<()> {
+    let (Change { snapshot, target, pruning, .. }, store) = (change, &options.store);
+    let Some(keep) = target.keep else { return Ok(()) };
+    if options.dry_run {
+        *pruning = retention::pruning(snapshot, target, keep)?;
+        return Ok(());
+    }
+    store.sweep(None)?;
+    (snapshot.attachments, snapshot.attachments_error) = (store.attachments()?, None);
+    let unneeded = retention::pruning(snapshot, target, keep)?.removed_generations;
+    let _locks = observe::shut_out_calls(store, &unneeded, snapshot)?;
+
+    let planned = retention::pruning(snapshot, target, keep)?;
+    apply::apply(options, workspace, &diff::removals(&planned))?;
+    report::log_pruning(store.dir(), &planned);
+    *pruning = planned;
+    Ok(())
 }

@@ -1,22 +1,35 @@
 //! What a change did, or would do, told from its ops. Text and `--json` both come from these
 //! values, so a dry run cannot disagree with the real one.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use super::diff::Op;
-pub use super::plan::Difference;
-use super::plan::retention::Reason;
-use super::plan::{Standing, Step};
-use super::snapshot::{Occupant, Program};
-use super::{Change, Pruning};
-use crate::names::{BundleId, Generation, PluginName};
+use super::inspect::Inventory;
+use super::retention::{Pruning, Reason};
+use super::rulings::Rulings;
+use super::snapshot::{Occupant, Program, Snapshot};
+pub use super::target::Difference;
+use super::target::{DesiredFile, StoreFate, Switch, Target};
+use crate::names::{BundleId, Digest, Generation, PluginName};
 use crate::source::Skipped;
 use crate::store::attachments::{Attachment, count_pods};
+use crate::store::{FORMAT, Manifest};
 use crate::text;
 use crate::trial::Trial;
+
+/// A change that was made, or that a dry run worked out.
+pub struct Change {
+    pub(super) snapshot: Snapshot,
+    pub(super) target: Target,
+    pub(super) inventory: Inventory,
+    pub(super) rulings: Rulings,
+    pub(super) ops: Vec<Op>,
+    pub(super) pruning: Pruning,
+    pub(super) dry_run: bool,
+}
 
 #[derive(Debug, Serialize)]
 pub struct Outcome {
@@ -41,6 +54,8 @@ pub struct Outcome {
     pub unrepaired: Vec<String>,
     /// Why k3s's upgrade could not be followed. The rest of the change was made without it.
     pub unfollowed: Option<String>,
+    /// The builds that came by themselves or were untried, and failed a check of this change.
+    pub rejected: Vec<Rejection>,
     /// The trial that the change took, if it altered a build in use.
     pub trial: Option<Trial>,
     pub skipped: Vec<Skipped>,
@@ -53,10 +68,10 @@ pub struct Outcome {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Switch {
-    pub generation: Generation,
-    pub command: String,
-    pub changes: Vec<Difference>,
+pub struct Rejection {
+    pub plugin: PluginName,
+    pub sha256: Digest,
+    pub reason: String,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -64,7 +79,7 @@ pub struct Uninstalled {
     pub dir: PathBuf,
     pub changed: bool,
     pub dry_run: bool,
-    /// Names that are k3s's own links again.
+    /// Names that are links again, of k3s or a package.
     pub links: Vec<PluginName>,
     /// Names that are real files again.
     pub files: Vec<PluginName>,
@@ -92,29 +107,32 @@ impl Change {
     /// Pruning on the way is housekeeping, and counts only where the command asked for it.
     fn is_change(&self) -> bool {
         let is_removed = |id: &BundleId| self.target.removed_bundles.contains(id);
-        self.ops.iter().any(|op| !matches!(op, Op::NoteFollowing(_) | Op::NoteFailedTrial(_)))
+        self.ops.iter().any(|op| !matches!(op, Op::NoteFailedSync(_)))
             || self.target.is_pruning_asked && !self.pruning.is_empty()
             || self.pruning.removed_bundles.iter().any(is_removed)
     }
 
     pub fn outcome(&self) -> Outcome {
-        let Self { snapshot, target, ops, .. } = self;
-        let (mut installed, mut entries, mut unfollowed) = (Vec::new(), BTreeSet::new(), None);
+        let Self { snapshot, target, inventory, rulings, ops, .. } = self;
+        let (stored, remarks) = (&snapshot.store, &target.remarks);
+        let (mut installed, mut entries) = (Vec::new(), Vec::new());
         for op in ops {
             match op {
                 Op::PutBundle(bundle) => installed.push(bundle.id.clone()),
-                Op::Place(name, Standing::Entry) => drop(entries.insert(name.clone())),
-                Op::NoteFollowing(reason) => unfollowed = reason.clone(),
+                Op::Place(name, DesiredFile::Entry) => entries.push(name.clone()),
                 _ => {}
             }
         }
-        let switch = |step: &Step| Switch {
-            generation: step.manifest.number,
-            command: step.command.clone(),
-            changes: step.changes.clone(),
-        };
-        let state_damage = snapshot.store.state_damage.filter(|_| !ops.is_empty());
-        let state_repair = state_damage.map(|damage| format!("the state file ({damage})"));
+        entries.sort();
+        let state_damage = stored.state_damage.filter(|_| !ops.is_empty());
+        let mut repaired = Vec::from_iter(state_damage.map(|it| format!("the state file ({it})")));
+        repaired.extend(ops.iter().flat_map(|op| self.repairs(op)));
+        let rejected = rulings.standings.iter().filter_map(|((name, digest), standing)| {
+            let reason = standing.fault()?.into();
+            Some(Rejection { plugin: name.clone(), sha256: digest.clone(), reason })
+        });
+        let is_migration = stored.needs_migration && target.store == StoreFate::Sound;
+        let migration = is_migration.then(|| format!("the store goes to format {FORMAT}"));
         let kept = self.why_bundles_stay();
         Outcome {
             dir: snapshot.dir.clone(),
@@ -122,25 +140,28 @@ impl Change {
             configurations: snapshot.configurations.files.clone(),
             changed: self.is_change(),
             dry_run: self.dry_run,
-            previous_generation: snapshot.store.state.active,
-            generation: target.timeline.state.active,
+            previous_generation: stored.state.active,
+            generation: target.state.active,
             installed,
-            switches: target.timeline.steps.iter().map(switch).collect(),
-            entries: entries.into_iter().collect(),
+            switches: target.switches.clone(),
+            entries,
             upgraded_self: ops.iter().any(|op| matches!(op, Op::PutProgram)),
-            repaired: state_repair
-                .into_iter()
-                .chain(ops.iter().flat_map(|op| self.repairs(op)))
-                .collect(),
-            unrepaired: target.remarks.unrepaired.clone(),
-            fell_short: target.remarks.fell_short || unfollowed.is_some() || !kept.is_empty(),
-            unfollowed,
-            trial: target.remarks.trial.clone(),
-            skipped: target.remarks.skipped.clone(),
+            repaired,
+            unrepaired: inventory.lost.values().cloned().collect(),
+            unfollowed: remarks.unfollowed.clone(),
+            rejected: rejected.collect(),
+            trial: rulings.trial.clone(),
+            skipped: remarks.skipped.clone(),
             pruning: self.pruning.clone(),
-            notes: [target.remarks.notes.clone(), kept].concat(),
-            warnings: target.remarks.warnings.clone(),
+            fell_short: remarks.fell_short || remarks.unfollowed.is_some() || !kept.is_empty(),
+            notes: [Vec::from_iter(migration), remarks.notes.clone(), kept].concat(),
+            warnings: self.warnings(),
         }
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let Self { target, inventory, rulings, .. } = self;
+        [&target.remarks.warnings[..], &inventory.warnings, &rulings.warnings].concat()
     }
 
     /// What an op mends, as opposed to what it brings.
@@ -148,22 +169,21 @@ impl Change {
         let (snapshot, stored) = (&self.snapshot, &self.snapshot.store);
         let is_managed = stored.state.is_managed();
         let repair = match op {
+            _ if stored.moved_from.is_some() => return Vec::new(),
             Op::PutBuild(digest, names) => {
                 let describe = |name: &PluginName| {
-                    let damage = stored.unusable.get(&(digest.clone(), name.clone()))?;
+                    let damage = self.inventory.staged.get(&(digest.clone(), name.clone()))?;
                     Some(format!("{} (its build {damage})", stored.describe_build(name, digest)?))
                 };
                 return names.iter().filter_map(describe).collect();
             }
+            Op::PrepareStore if stored.needs_migration => return Vec::new(),
             Op::PrepareStore if is_managed && stored.has_records => {
                 "the layout of the store".into()
             }
             Op::PrepareStore if is_managed => "the directory of attachment records".into(),
-            Op::MendGeneration(manifest) => {
-                format!(
-                    "the {} of generation {}",
-                    stored.mendable[&manifest.number], manifest.number
-                )
+            Op::PutGeneration(Manifest { number, .. }) if stored.mendable.contains_key(number) => {
+                format!("the {} of generation {number}", stored.mendable[number])
             }
             Op::PutBundle(bundle) if stored.has_lost(&bundle.id) => {
                 format!("the manifest of {}", bundle.id)
@@ -171,10 +191,14 @@ impl Change {
             Op::PutProgram if is_managed && snapshot.program == Program::Missing => {
                 snapshot.dir.join(cni_shim_entry::layout::COMMAND).display().to_string()
             }
-            Op::Place(name, Standing::Entry)
+            Op::Place(name, DesiredFile::Entry)
                 if !matches!(snapshot.occupant(name), Occupant::File(_) | Occupant::OtherEntry)
-                    && (stored.table().is_ok_and(|table| table.contains_key(name))
-                        || !self.target.timeline.table.contains_key(name)) =>
+                    && (stored
+                        .active()
+                        .ok()
+                        .flatten()
+                        .is_some_and(|it| it.layers.top(name).is_some())
+                        || self.target.layers.top(name).is_none()) =>
             {
                 format!("the entry {name}")
             }
@@ -188,18 +212,12 @@ impl Change {
     fn why_bundles_stay(&self) -> Vec<String> {
         let Pruning { kept_bundles, kept_generations, .. } = &self.pruning;
         let explain = |id: &BundleId, reason: &Reason| {
-            let generation = match reason {
-                Reason::InGeneration(number) => {
-                    kept_generations.iter().find(|it| it.id == *number)?
-                }
-                Reason::Adopted(_) => kept_generations.first()?,
-                _ => return None,
-            };
+            let generation =
+                kept_generations.iter().find(|it| *reason == Reason::InGeneration(it.id))?;
             let (number, why) = (generation.id, &generation.reason);
-            let is_held =
-                self.snapshot.attachments.iter().flatten().any(|it| it.generation == number);
+            let is_held = self.snapshot.attachments.iter().any(|it| it.generation == number);
             let remedy = match () {
-                () if self.target.timeline.state.original == Some(number) => {
+                () if self.target.state.original == Some(number) => {
                     "only `cni-shim uninstall` removes that generation".into()
                 }
                 () if is_held => format!(
@@ -213,7 +231,7 @@ impl Change {
             ))
         };
         let is_asked =
-            |id| self.target.removed_bundles.contains(id) && self.target.timeline.steps.is_empty();
+            |id| self.target.removed_bundles.contains(id) && self.target.switches.is_empty();
         let kept = kept_bundles.iter().filter(|kept| is_asked(&kept.id));
         kept.filter_map(|kept| explain(&kept.id, &kept.reason)).collect()
     }
@@ -224,20 +242,19 @@ impl Change {
             dir: snapshot.dir.clone(),
             changed: self.is_change(),
             dry_run: self.dry_run,
-            warnings: target.remarks.warnings.clone(),
+            warnings: self.warnings(),
             ..Uninstalled::default()
         };
         for op in &self.ops {
             match op {
-                Op::Place(name, Standing::Link(_)) => report.links.push(name.clone()),
-                Op::Place(name, Standing::File(_)) => report.files.push(name.clone()),
-                Op::Place(name, Standing::Nothing) => report.removed.push(name.clone()),
+                Op::Place(name, DesiredFile::Link(_)) => report.links.push(name.clone()),
+                Op::Place(name, DesiredFile::Copy(_)) => report.files.push(name.clone()),
+                Op::Place(name, DesiredFile::Nothing) => report.removed.push(name.clone()),
                 _ => {}
             }
         }
-        let releases = snapshot.k3s.iter().flat_map(|k3s| &k3s.release);
-        let bundled = releases.flat_map(|release| &release.plugins).filter(|name| {
-            target.timeline.table.contains_key(name)
+        let bundled = snapshot.k3s.plugins.iter().filter(|name| {
+            target.layers.top(name).is_some()
                 && !report.links.contains(name)
                 && !matches!(snapshot.occupant(name), Occupant::K3sLink(_))
         });
@@ -252,7 +269,7 @@ impl Change {
             dry_run: self.dry_run,
             generation: self.snapshot.store.state.active,
             released: self.target.released.clone(),
-            warnings: self.target.remarks.warnings.clone(),
+            warnings: self.warnings(),
         }
     }
 }
@@ -260,11 +277,16 @@ impl Change {
 /// Tells syslog of a change that was made.
 pub(super) fn log(change: &Change) {
     let Change { snapshot, target, ops, .. } = change;
-    let (outcome, dir, state) = (change.outcome(), snapshot.dir.display(), &target.timeline.state);
+    let (outcome, dir, state) = (change.outcome(), snapshot.dir.display(), &target.state);
+    let mut rejected = BTreeMap::<_, Vec<_>>::new();
+    outcome.rejected.iter().for_each(|it| rejected.entry(&it.reason).or_default().push(&it.plugin));
+    for (reason, plugins) in rejected {
+        log::error!("{dir}: rejected the new {}: {reason}", text::list(plugins));
+    }
     if !outcome.installed.is_empty() {
         log::info!("{dir}: stored {}", text::list(&outcome.installed));
     }
-    for Switch { generation, command, changes } in &outcome.switches {
+    for Switch { generation, command, changes, .. } in &outcome.switches {
         let changed = text::list(changes.iter().map(|change| &change.plugin));
         log::info!("{dir}: {command}: generation {generation} is active; changed: {changed}");
     }

@@ -2,16 +2,31 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Error, Result};
 
-use crate::declaration::Lines;
-use crate::names::{BundleId, Digest, Generation, PluginName};
-use crate::source::Source;
-use crate::source::checksum::Mismatch;
-use crate::store::State;
+use crate::names::{BundleId, Generation, PluginName};
+use crate::source::Import;
+use crate::store::lock::Patience;
+use crate::store::{State, Store};
+
+/// How a request is carried out.
+pub struct Options {
+    pub store: Store,
+    /// `--conf-dir`, which is remembered.
+    pub conf_dir: Option<PathBuf>,
+    pub dry_run: bool,
+    pub force: bool,
+    pub no_trial: bool,
+    /// The running `cni-shim`, which a change copies into the stable directory.
+    pub own_path: PathBuf,
+    pub patience: Patience,
+    /// Called before each trial, which takes far longer than the rest of a change.
+    pub on_trial: fn(&Store),
+}
 
 pub enum Request {
     /// `install` with no source: take the directory over or, if that is done, sync.
@@ -37,11 +52,11 @@ pub enum Request {
         only: BTreeSet<PluginName>,
     },
     /// Without a number, undo the latest change.
-    Rollback(Option<Generation>),
-    Sync,
-    /// The sync that a call starts when it notices a k3s upgrade. A pod waits for it and nobody
-    /// watches it, so it adopts no file, replaces no entry and repairs only what is quick.
-    FollowK3s,
+    Rollback {
+        generation: Option<Generation>,
+        only: BTreeSet<PluginName>,
+    },
+    Sync(Trigger),
     Adopt(BTreeSet<PluginName>),
     Remove(Removal),
     Prune {
@@ -51,6 +66,15 @@ pub enum Request {
     /// Move attachments to the active generation.
     Release(Chosen),
     Uninstall,
+}
+
+/// What has started a sync.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trigger {
+    Operator,
+    Heal,
+    /// A call that noticed a k3s upgrade. A pod waits for it, so it repairs only what is quick.
+    Call,
 }
 
 impl Request {
@@ -63,15 +87,15 @@ impl Request {
         }
     }
 
-    /// Whether it puts the running `cni-shim` in place of another release's. Only `install` and `apply` do,
-    /// so that running an older copy of the program downgrades nothing.
+    /// Whether it puts the running `cni-shim` in place of an earlier release's.
     pub fn upgrades_self(&self) -> bool {
         matches!(self, Self::TakeOver { .. } | Self::Install { .. } | Self::Apply { .. })
     }
 
-    /// Whether it checks and repairs the whole store, and not only what is about to serve.
+    /// Whether it checks and repairs the whole store, follows packages and tries untried builds.
     pub fn is_thorough(&self) -> bool {
-        matches!(self, Self::TakeOver { .. } | Self::Apply { .. } | Self::Sync)
+        matches!(self, Self::TakeOver { .. } | Self::Apply { .. } | Self::Sync(_))
+            && !self.is_on_call()
     }
 
     /// Whether it takes over a directory that is not yet managed.
@@ -79,40 +103,27 @@ impl Request {
         self.upgrades_self() || matches!(self, Self::Use { .. } | Self::Adopt(_) | Self::Remove(_))
     }
 
+    /// Whether it can make a generation, and so must first adopt what installers have written.
+    pub fn edits_layers(&self) -> bool {
+        !matches!(self, Self::Trace(_) | Self::Release(_) | Self::Uninstall)
+    }
+
     pub fn follows_k3s(&self, state: &State) -> bool {
         match self {
-            Self::Sync | Self::FollowK3s => true,
+            Self::Sync(Trigger::Operator) => true,
             Self::TakeOver { follow, .. } => follow.unwrap_or(!state.no_follow),
-            Self::Apply { .. } => !state.no_follow,
+            Self::Sync(_) | Self::Apply { .. } => !state.no_follow,
             _ => false,
         }
     }
 
-    pub fn is_on_call(&self) -> bool {
-        matches!(self, Self::FollowK3s)
+    /// Whether it gives a k3s release that was refused another chance.
+    pub fn retries_release(&self) -> bool {
+        matches!(self, Self::Sync(Trigger::Operator))
     }
-}
 
-/// A source, and what to take from it.
-pub struct Import {
-    pub source: Source,
-    /// Without one, the label is derived from the source.
-    pub label: Option<BundleId>,
-    pub only: BTreeSet<PluginName>,
-    pub all: bool,
-    pub sha256: Option<Digest>,
-    /// Where it stands, if it is an item of a declaration.
-    pub lines: Option<Lines>,
-}
-
-impl Import {
-    /// Begins an error with the line of the declaration that caused it.
-    pub fn blame(&self, error: Error) -> Error {
-        match &self.lines {
-            Some(lines) if error.is::<Mismatch>() => error.context(lines.sha256.clone()),
-            Some(lines) => error.context(lines.source.clone()),
-            None => error,
-        }
+    pub fn is_on_call(&self) -> bool {
+        matches!(self, Self::Sync(Trigger::Call))
     }
 }
 

@@ -1,23 +1,26 @@
 //! Everything that planning may know about a node, as plain data. [`super::observe`] fills it in.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 
-use super::Request;
+use super::request::Request;
+use crate::k3s::Release;
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::netconf::Need;
-use crate::source::{BEING_WRITTEN, Selection, Skipped};
+use crate::source::foreign::File;
+use crate::source::{Offer, Selection, Skipped};
 use crate::store::attachments::Attachment;
-use crate::store::{Build, Builds, Bundle, Manifest, State, Table};
+use crate::store::{Build, Bundle, Manifest, Standing, State, Store, Table};
 use crate::trial::Subject;
+use crate::version::Version;
 
 /// Something that was read, or the reason why it could not be.
 pub type Reading<T> = Result<T, String>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub dir: PathBuf,
     pub now: Time,
@@ -29,14 +32,21 @@ pub struct Snapshot {
     /// Files in the stable directory whose names no plugin can have.
     pub misnamed: Vec<Skipped>,
     pub program: Program,
-    pub k3s: Option<K3s>,
+    pub k3s: K3s,
+    /// The files of packages that are followed, where they are not what was last offered.
+    pub packages: BTreeMap<PluginName, File>,
+    /// For an uninstall: each name's file in k3s's release or in a package, if that is its build.
+    pub originals: BTreeMap<PluginName, PathBuf>,
     /// The verified plugins of each of the request's imports.
     pub offers: Vec<Offer>,
-    /// The files in the staging area, from which a build can be written or restored.
-    pub staged: BTreeSet<Digest>,
+    /// Of the builds that compete with one of the operator's.
+    pub versions: BTreeMap<(PluginName, Digest), Version>,
     pub configurations: Configurations,
-    /// Only root can read them.
-    pub attachments: Reading<Vec<Attachment>>,
+    pub attachments: Vec<Attachment>,
+    /// Why those could not be read, if so. Only root can read them.
+    pub attachments_error: Option<String>,
+    /// For a takeover: how many pods the runtime lists.
+    pub running_pods: usize,
     /// Generations that a call is reading at this moment.
     pub in_call: BTreeSet<Generation>,
     /// The disk has no room for an adoption or a repair.
@@ -52,6 +62,10 @@ pub struct Stored {
     pub exists: bool,
     /// It has all the directories and files of an empty store.
     pub is_prepared: bool,
+    /// It may have files of format 1. They have been read as format 2.
+    pub needs_migration: bool,
+    /// All else here was read from that store, which k3s has left for this one.
+    pub moved_from: Option<Store>,
     /// The directory of attachment records is there.
     pub has_records: bool,
     pub state: State,
@@ -67,9 +81,8 @@ pub struct Stored {
     pub unfinished_bundles: BTreeSet<BundleId>,
     /// The size of each file under `builds`.
     pub builds: BTreeMap<Digest, u64>,
-    /// Of the builds that the request may need, those that are missing or damaged. The text
-    /// follows "its build".
-    pub unusable: BTreeMap<(Digest, PluginName), String>,
+    /// The files that entries have displaced, by the paths that they have after an uninstall.
+    pub displaced: Vec<PathBuf>,
     /// Bundles that the meta-plugin form has run.
     pub meta_bundles: BTreeSet<BundleId>,
     /// The meta-plugin form has run with no bundle.
@@ -93,100 +106,34 @@ pub enum Occupant {
     File(File),
 }
 
-/// A foreign file.
-#[derive(Clone, Debug, PartialEq)]
-pub struct File {
-    pub verdict: Verdict,
-    /// Known if the file was read.
-    pub digest: Option<Digest>,
-    /// Where it leads, if it is a link out of the stable directory.
-    pub link: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
-    /// Judging a file runs it as root, so only the files that the request concerns are judged.
-    NotAsked,
-    Plugin(Loose),
-    /// It is no working plugin, for this reason.
-    Broken(String),
-    BeingWritten,
-    /// It may well be a working plugin: the attempt to run it failed, or took too long.
-    Unjudged(String),
-}
-
-/// A verified plugin that came in no bundle.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Loose {
-    pub build: Build,
-    /// From its banner.
-    pub version: Option<String>,
-}
-
 /// The stable directory's copy of `cni-shim`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Program {
     /// Absent, or damaged.
+    #[default]
     Missing,
     Same,
-    OtherRelease,
+    /// Other bytes, of this version or an earlier one.
+    Replaceable,
+    Later(semver::Version),
 }
 
 /// The k3s whose `data/cni` the stable directory is.
 #[derive(Clone, Debug, Default)]
 pub struct K3s {
+    pub is_present: bool,
     /// The release that `current` names. There is none half-way through an upgrade.
     pub release: Option<Release>,
-    /// For a takeover: the plugins of each release that is to serve a name, by its `bin`.
-    pub linked: BTreeMap<PathBuf, Offer>,
-    /// The release that the request is to follow, or why it cannot be followed.
-    pub upgrade: Option<Reading<Offer>>,
-    /// Why `upgrade` was refused before, if it has already failed a trial.
-    pub earlier_refusal: Option<String>,
-    /// The reason in `upgrade` is the release's trial.
-    pub has_failed_trial: bool,
-    /// An earlier attempt to follow has left the reason for its failure.
-    pub has_failure_note: bool,
-    /// Add-ons in a release's own `bin`, where the runtime no longer looks, by that `bin`.
-    pub stranded: Vec<(PathBuf, BTreeMap<PluginName, Loose>)>,
-    /// k3s's programs that are no plugins, and whose names the request would give an entry.
-    pub programs: BTreeMap<PluginName, PathBuf>,
-    /// For an uninstall: each name's build, where a release's own binary is identical to it.
-    pub originals: BTreeMap<PluginName, PathBuf>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Release {
-    /// What the link `current` says.
-    pub target: String,
-    pub bin: PathBuf,
+    /// The plugins that it bundles.
     pub plugins: BTreeSet<PluginName>,
-}
-
-/// Verified builds that can become a bundle.
-#[derive(Clone, Debug)]
-pub struct Offer {
-    pub label: BundleId,
-    /// The user chose the label, so it may not be altered to make it unique.
-    pub is_label_given: bool,
-    /// Where a repair can look for the builds.
-    pub source: String,
-    /// The SHA-256 of the source, if that is an archive.
-    pub archive: Option<Digest>,
-    pub builds: Builds,
-    pub extent: Extent,
-    pub skipped: Vec<Skipped>,
-}
-
-/// How much of its source an offer is.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Extent {
-    /// The plugins that `--only` named.
-    Part,
-    /// Its known plugins.
-    Whole,
-    /// Perhaps more than those, as with `--all`.
-    All,
+    /// Its other programs, which an entry of the same name would take over.
+    pub programs: BTreeMap<PluginName, PathBuf>,
+    /// For a takeover or `adopt`: that release and those that links lead to, by their `bin`.
+    pub linked: BTreeMap<PathBuf, Offer>,
+    /// The release that the request is to follow, or why it cannot be read.
+    pub upgrade: Option<Reading<Offer>>,
+    /// Add-ons in directories where the runtime no longer looks, each with its directory.
+    pub stranded: BTreeMap<PluginName, (PathBuf, File)>,
 }
 
 /// The node's network configurations.
@@ -204,27 +151,6 @@ pub struct Configurations {
 }
 
 impl Snapshot {
-    /// A node with nothing on it.
-    pub fn empty(dir: PathBuf, now: Time) -> Self {
-        Self {
-            dir,
-            now,
-            user: String::new(),
-            store: Stored::default(),
-            occupants: BTreeMap::new(),
-            misnamed: Vec::new(),
-            program: Program::Missing,
-            k3s: None,
-            offers: Vec::new(),
-            staged: BTreeSet::new(),
-            configurations: Configurations::default(),
-            attachments: Ok(Vec::new()),
-            in_call: BTreeSet::new(),
-            is_disk_full: false,
-            warnings: Vec::new(),
-        }
-    }
-
     pub fn occupant(&self, name: &PluginName) -> &Occupant {
         self.occupants.get(name).unwrap_or(&Occupant::Nothing)
     }
@@ -234,33 +160,41 @@ impl Snapshot {
     }
 
     pub fn attachments(&self) -> Result<&[Attachment]> {
-        self.attachments.as_deref().map_err(|reason| anyhow!("{reason}"))
+        self.attachments_error.as_ref().map_or(Ok(&self.attachments), |why| Err(anyhow!("{why}")))
     }
 
-    /// Why a build is not in the store and cannot be put there, in words that follow "its build".
-    pub fn loss(&self, name: &PluginName, build: &Build) -> Option<&String> {
-        let damage = self.store.unusable.get(&(build.digest.clone(), name.clone()));
-        damage.filter(|_| !self.staged.contains(&build.digest))
+    /// The order of two builds' versions, if both are known and of one project.
+    pub fn compare(&self, name: &PluginName, a: &Build, b: &Build) -> Option<Ordering> {
+        let version = |build: &Build| self.versions.get(&(name.clone(), build.digest.clone()));
+        version(a)?.compare(version(b)?)
     }
 
-    /// The release that k3s runs, if no sync has brought it yet.
-    pub fn unseen_release(&self) -> Option<&Release> {
-        let release = self.k3s.as_ref()?.release.as_ref()?;
-        (self.store.state.k3s_seen.as_ref() != Some(&release.target)).then_some(release)
+    /// Which of the stable directory's files a request adopts, besides those over entries.
+    pub fn selection(&self, request: &Request) -> Selection {
+        let known = self.configurations.selection();
+        match request {
+            Request::TakeOver { only, all, .. } if !self.store.state.is_managed() => {
+                Selection { only: only.clone(), all: *all, ..known }
+            }
+            _ => known,
+        }
     }
 }
 
 impl Stored {
-    /// The active generation's table, or an empty one before the first.
-    pub fn table(&self) -> Result<&Table> {
-        static EMPTY: Table = Table::new();
-        let Some(active) = self.state.active else { return Ok(&EMPTY) };
-        self.manifest(active).map(|manifest| &manifest.table).map_err(|error| {
-            error.context(format!(
+    /// `None` before the first generation.
+    pub fn active(&self) -> Result<Option<&Manifest>> {
+        let Some(active) = self.state.active else { return Ok(None) };
+        self.manifest(active).map(Some).with_context(|| {
+            format!(
                 "generation {active} is active and damaged; run `cni-shim sync`, and if that \
                  fails, name another to `cni-shim rollback`"
-            ))
+            )
         })
+    }
+
+    pub fn table(&self) -> Result<Table> {
+        Ok(self.active()?.map(|active| active.layers.resolve()).unwrap_or_default())
     }
 
     pub fn manifest(&self, number: Generation) -> Result<&Manifest> {
@@ -271,13 +205,30 @@ impl Stored {
     }
 
     /// The generations that can be made active, oldest first.
-    pub fn retained(&self) -> impl Iterator<Item = Generation> {
+    pub fn retained(&self) -> impl DoubleEndedIterator<Item = Generation> {
         self.generations.keys().copied().filter(|number| Some(*number) <= self.state.last)
     }
 
-    /// The generation that `rollback` returns to, unless it only undoes an installer's file.
-    pub fn rollback_goal(&self, named: Option<Generation>) -> Option<Generation> {
-        named.or_else(|| self.manifest(self.state.active?).ok()?.parent)
+    /// The manifests of those, where they can be read.
+    pub fn manifests(&self) -> impl DoubleEndedIterator<Item = &Manifest> {
+        self.retained().filter_map(|number| self.manifest(number).ok())
+    }
+
+    /// What an untried build is compared with, and gives way to if it fails: the latest generation
+    /// whose build of that name is neither untried nor rejected in `state`.
+    pub fn fallback(&self, state: &State, name: &PluginName) -> Option<&Manifest> {
+        self.manifests().rfind(|manifest| {
+            let wish = manifest.layers.top(name);
+            let standing = wish.map(|wish| state.standings.of(name, &wish.row.build.digest));
+            matches!(standing, Some(Standing::Unproven | Standing::Proven))
+        })
+    }
+
+    /// Whether a retained generation runs this build.
+    pub fn has_served(&self, name: &PluginName, digest: &Digest) -> bool {
+        self.manifests()
+            .filter_map(|it| it.layers.top(name))
+            .any(|it| it.row.build.digest == *digest)
     }
 
     /// "portmap of core@1.9.1", if a stored bundle has this build.
@@ -288,14 +239,9 @@ impl Stored {
 
     /// Whether a bundle was in the store, and has no readable manifest now.
     pub fn has_lost(&self, id: &BundleId) -> bool {
-        let manifests = self.retained().filter_map(|number| self.manifest(number).ok());
-        let is_named = manifests.flat_map(|it| it.table.values()).any(|row| row.bundle == *id);
-        self.damaged_bundles.contains(id) || is_named && !self.bundles.contains_key(id)
-    }
-
-    /// Whether the log has this command. It tells a repeated `remove` from a mistyped one.
-    pub fn has_logged(&self, command: &str) -> bool {
-        self.state.log.iter().any(|event| event.command == command)
+        let mut wishes = self.manifests().flat_map(|manifest| manifest.layers.wishes());
+        self.damaged_bundles.contains(id)
+            || !self.bundles.contains_key(id) && wishes.any(|(_, wish)| wish.row.bundle == *id)
     }
 }
 
@@ -303,14 +249,6 @@ impl Occupant {
     pub fn file(&self) -> Option<&File> {
         match self {
             Self::File(file) => Some(file),
-            _ => None,
-        }
-    }
-
-    /// The build that it is, if it is a foreign file that was found to be a working plugin.
-    pub fn build(&self) -> Option<&Build> {
-        match &self.file()?.verdict {
-            Verdict::Plugin(plugin) => Some(&plugin.build),
             _ => None,
         }
     }
@@ -333,27 +271,10 @@ impl Configurations {
         Selection { configured, ..Selection::default() }
     }
 
-    /// Which of the stable directory's files a takeover takes.
-    pub fn takeover_selection(&self, request: &Request) -> Selection {
-        match request {
-            Request::TakeOver { only, all, .. } => {
-                Selection { only: only.clone(), all: *all, ..self.selection() }
-            }
-            _ => self.selection(),
-        }
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::NotAsked => formatter.write_str("it was not examined"),
-            Self::Plugin(_) => formatter.write_str("it is a working plugin"),
-            Self::Broken(reason) => formatter.write_str(reason),
-            Self::BeingWritten => formatter.write_str(BEING_WRITTEN),
-            Self::Unjudged(reason) => {
-                write!(formatter, "it could not be judged ({reason}); try again")
-            }
-        }
+    /// The bundles that the meta-plugin form is to run, each with the file that names it.
+    pub fn bundles(&self) -> impl Iterator<Item = (BundleId, &Path)> {
+        self.needs
+            .iter()
+            .filter_map(|need| Some((need.bundle.as_ref()?.parse().ok()?, &*need.file)))
     }
 }

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 
-use super::args::Checked;
+use super::flags::Checked;
 use super::{Context, Exit, change, pod};
-use crate::change::{Import, Request};
+use crate::change::Request;
 use crate::declaration::{self, Item};
-use crate::source::{Source, checksum};
+use crate::source::{Import, Source, checksum};
 
 pub const EXAMPLE: &str = "\
 A declaration:

@@ -4,9 +4,10 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::{apply, attachments, change, doctor, heal, idle, install, manual, test, trace, which};
+use super::flags::Checked;
+use super::{apply, attachments, change, doctor, heal, idle, install, test, trace, which};
 
 /// Verified, atomic and reversible upgrades of CNI plugins
 ///
@@ -77,7 +78,7 @@ pub enum Command {
     Rollback(change::Rollback),
     /// Switch to an upgraded k3s's plugins now, and restore what is missing or damaged
     Sync(change::Sync),
-    /// Save files that an installer put in the stable directory, so that they can be rolled back
+    /// Take files in the stable directory that cni-shim does not take unasked, such as scripts
     Adopt(change::Adopt),
     /// Stop serving a plugin, or remove a bundle
     Remove(change::Remove),
@@ -122,43 +123,14 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
     /// Generate the command reference or the manual pages
     #[command(hide = true)]
-    Manual(manual::Args),
+    Manual {
+        /// Write manual pages into this directory, instead of printing Markdown
+        #[arg(long, value_name = "DIR")]
+        man: Option<PathBuf>,
+    },
     /// Copy both programs into a directory, for the chart's pod
     #[command(hide = true)]
     CopyPrograms { to: PathBuf },
-}
-
-/// The flags of every command that changes something.
-#[derive(Args, Clone, Copy)]
-pub struct Changing {
-    /// Verify and show the change, but do not make it
-    #[arg(long, display_order = 90)]
-    pub dry_run: bool,
-
-    /// With --dry-run, exit with 3 if a change is due
-    #[arg(long, requires = "dry_run", display_order = 91)]
-    pub exit_code: bool,
-}
-
-/// Those of a change that a check can refuse.
-#[derive(Args, Clone, Copy)]
-pub struct Checked {
-    #[command(flatten)]
-    pub changing: Changing,
-
-    /// Go on even if new pods would fail, or running pods could not be deleted cleanly
-    #[arg(long, display_order = 92)]
-    pub force: bool,
-
-    /// Do not try the new builds on a trial pod first
-    #[arg(long, display_order = 93)]
-    pub no_trial: bool,
-}
-
-impl From<Changing> for Checked {
-    fn from(changing: Changing) -> Self {
-        Self { changing, force: false, no_trial: false }
-    }
 }
 
 /// Exits on wrong usage, and after `--help`.

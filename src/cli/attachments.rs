@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Subcommand};
 use serde::Serialize;
 
-use super::args::Changing;
+use super::flags::Changing;
 use super::{Context, Exit, Report, change};
 use crate::change::report::Released;
 use crate::change::{Chosen, Request};

@@ -6,12 +6,12 @@ use std::time::Instant;
 use anyhow::Result;
 use clap::Args;
 
-use super::args::{Changing, Checked};
+use super::flags::{Changing, Checked};
 use super::{Context, Exit, Report, output};
 use crate::change::report::{Difference, Outcome};
-use crate::change::{self, Change, KEEP, Options, Pruning, Removal, Request};
+use crate::change::{self, Change, KEEP, Options, Pruning, Removal, Request, Trigger};
 use crate::names::{BundleId, Generation, PluginName};
-use crate::store::Depth;
+use crate::store::attempt::{Attempt, Progress};
 use crate::store::lock::{Busy, Patience};
 use crate::{serve, text};
 
@@ -35,12 +35,15 @@ pub fn use_bundle(context: &Context, Use { bundle, only, flags }: Use) -> Result
 pub struct Rollback {
     /// A number from `cni-shim history`; without it, one more step back each time
     generation: Option<Generation>,
+    /// Roll back only these plugins
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    only: Vec<PluginName>,
     #[command(flatten)]
     flags: Checked,
 }
 
-pub fn rollback(context: &Context, Rollback { generation, flags }: Rollback) -> Result<Exit> {
-    run(context, flags, &Request::Rollback(generation))
+pub fn rollback(context: &Context, Rollback { generation, only, flags }: Rollback) -> Result<Exit> {
+    run(context, flags, &Request::Rollback { generation, only: only.into_iter().collect() })
 }
 
 #[derive(Args)]
@@ -54,18 +57,19 @@ pub struct Sync {
 
 pub fn sync(context: &Context, Sync { flags, on_call }: Sync) -> Result<Exit> {
     if !on_call {
-        let outcome = make(context, flags, &Request::Sync)?.outcome();
+        let outcome = make(context, flags, &Request::Sync(Trigger::Operator))?.outcome();
         let exit = conclude(context, flags.changing, &outcome)?;
         return Ok(if say_unfollowed("error", &outcome) { Exit::Failed } else { exit });
     }
     let options = Options {
         patience: Patience::Until(Instant::now() + serve::PATIENCE),
+        on_trial: |store| Attempt::note(store, Progress::OnTrial),
         ..options(context, flags)?
     };
-    let change = change::run(&options, &Request::FollowK3s).inspect_err(|error| {
+    let change = change::run(&options, &Request::Sync(Trigger::Call)).inspect_err(|error| {
         // A lock that is held says nothing about the release, so the next call tries again.
         if !error.is::<Busy>() {
-            options.store.note_sync_failure(&output::explain(error));
+            Attempt::note(&options.store, Progress::Failed(output::explain(error)));
         }
     })?;
     context.show(&change.outcome())
@@ -127,17 +131,15 @@ fn options(context: &Context, flags: Checked) -> Result<Options> {
         dry_run: flags.changing.dry_run,
         force: flags.force,
         no_trial: flags.no_trial,
-        retries_release: false,
-        depth: Depth::Content,
         own_path: context.own_path.clone(),
         patience: Patience::Forever(output::say),
+        on_trial: |_| {},
     })
 }
 
 /// Makes the change or, with `--dry-run`, works it out.
 pub fn make(context: &Context, flags: Checked, request: &Request) -> Result<Change> {
-    let retries_release = matches!(request, Request::Sync);
-    change::run(&Options { retries_release, ..options(context, flags)? }, request)
+    change::run(&options(context, flags)?, request)
 }
 
 pub fn run(context: &Context, flags: Checked, request: &Request) -> Result<Exit> {
@@ -159,12 +161,6 @@ pub fn conclude(context: &Context, flags: Changing, outcome: &Outcome) -> Result
 pub fn say_unfollowed(severity: &str, outcome: &Outcome) -> bool {
     let say = |reason| output::say(&format!("{severity}: cannot follow k3s's upgrade: {reason}"));
     outcome.unfollowed.as_ref().map(say).is_some()
-}
-
-impl Changing {
-    pub fn exit(self, changed: bool) -> Exit {
-        if self.exit_code && changed { Exit::ChangeDue } else { Exit::Done }
-    }
 }
 
 impl Report for Outcome {

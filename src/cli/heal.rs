@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::args::Changing;
+use super::flags::Changing;
 use super::{Context, Exit, Report};
 use crate::heal::{self, Options, Outcome};
 use crate::{node, text};

@@ -44,8 +44,8 @@ pub fn run(context: &Context) -> Result<Exit> {
     let (mut generations, mut warnings) = (Vec::new(), Vec::new());
     for number in store.retained(&state)? {
         match store.manifest(number) {
-            Ok(Manifest { parent, created, command, table, .. }) => {
-                let bundles = table.into_values().map(|row| row.bundle).collect();
+            Ok(Manifest { parent, created, command, layers, .. }) => {
+                let bundles = layers.resolve().into_values().map(|row| row.bundle).collect();
                 let active = state.active == Some(number);
                 generations.push(Item {
                     generation: number,

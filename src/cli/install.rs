@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::ArgGroup;
 
-use super::args::Checked;
+use super::flags::Checked;
 use super::{Context, Exit, change};
-use crate::change::{Import, Request};
+use crate::change::Request;
 use crate::names::{BundleId, PluginName};
-use crate::source::{Source, checksum};
+use crate::source::{Import, Source, checksum};
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("plugins").args(["source", "native"])))]

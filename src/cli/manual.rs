@@ -13,15 +13,8 @@ use super::{Exit, output};
 /// The options of a change, which the reference explains once.
 const SHARED: [&str; 4] = ["dry-run", "exit-code", "force", "no-trial"];
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Write manual pages into this directory, instead of printing Markdown
-    #[arg(long, value_name = "DIR")]
-    man: Option<PathBuf>,
-}
-
-pub fn run(args: Args) -> Result<Exit> {
-    let Some(dir) = args.man else {
+pub fn run(man: Option<PathBuf>) -> Result<Exit> {
+    let Some(dir) = man else {
         return output::write(markdown().as_bytes()).map(|()| Exit::Done);
     };
     let source = super::version::line();
@@ -145,7 +138,7 @@ mod tests {
     #[test]
     fn each_command_that_help_shows_has_a_manual_page() {
         let dir = tempfile::tempdir().unwrap();
-        run(Args { man: Some(dir.path().into()) }).unwrap();
+        run(Some(dir.path().into())).unwrap();
         let page = |name: &str| std::fs::read_to_string(dir.path().join(format!("{name}.1")));
 
         for command in Cli::command().get_subcommands() {

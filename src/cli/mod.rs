@@ -4,7 +4,9 @@ mod apply;
 mod args;
 mod attachments;
 mod change;
+mod context;
 mod doctor;
+mod flags;
 mod heal;
 mod history;
 mod idle;
@@ -31,21 +33,10 @@ use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 
 use self::args::{Cli, Command};
+use self::context::Context;
 use self::output::{Exit, Report};
 use crate::idle::Refusals;
-use crate::netconf::{self, ConfFile, Need};
-use crate::node::{self, Runtime};
-use crate::os;
-use crate::store::Store;
-
-/// What every command is given.
-struct Context {
-    dir: PathBuf,
-    conf_dir: Option<PathBuf>,
-    json: bool,
-    /// The running program.
-    own_path: PathBuf,
-}
+use crate::{node, os};
 
 /// Runs a command line, and returns its exit status.
 pub fn run(args: Vec<OsString>, own_path: PathBuf) -> i32 {
@@ -100,48 +91,13 @@ fn dispatch(cli: Cli, own_path: PathBuf) -> Result<Exit> {
         Some(Command::Heal(args)) => heal::run(context, args),
         Some(Command::Trace(command)) => trace::run(context, command),
         Some(Command::Idle(_)) => unreachable!("idle does not enter the node's root"),
-        Some(Command::Manual(args)) => manual::run(args),
+        Some(Command::Manual { man }) => manual::run(man),
         Some(Command::CopyPrograms { to }) => {
             pod::copy_programs(&context.own_path, &to).map(|()| Exit::Done)
         }
         Some(Command::Completions { shell }) => {
             output::write(manual::completions(shell).as_bytes()).map(|()| Exit::Done)
         }
-    }
-}
-
-impl Context {
-    fn store(&self) -> Result<Store> {
-        let is_dir = self.dir.metadata().map_or(true, |metadata| metadata.is_dir());
-        ensure!(
-            is_dir,
-            "{} is not a directory; name the runtime's CNI bin dir with --dir",
-            self.dir.display()
-        );
-        Store::open(&self.dir)
-    }
-
-    /// The directory of network configurations, and its files as `runtime` reads them.
-    fn configurations(
-        &self,
-        store: &Store,
-        runtime: Option<&Runtime>,
-    ) -> (Option<PathBuf>, Vec<ConfFile>) {
-        let state = store.state().unwrap_or_default();
-        let dir = crate::change::conf_dir(self.conf_dir.as_ref(), &state, runtime);
-        let files = dir.as_ref().and_then(|dir| netconf::read_dir(dir, &self.dir, runtime).ok());
-        (dir, files.unwrap_or_default())
-    }
-
-    /// What the node's network configurations run.
-    fn needs(&self, store: &Store) -> Vec<Need> {
-        let (_, files) = self.configurations(store, node::runtime_using(&self.dir).as_ref());
-        files.into_iter().flat_map(|file| file.needs).collect()
-    }
-
-    /// Prints a command's result, as text or as JSON.
-    fn show(&self, report: &impl Report) -> Result<Exit> {
-        output::show(report, self.json).map(|()| Exit::Done)
     }
 }
 

@@ -52,7 +52,7 @@ impl Report for Status {
         if !self.plugins.is_empty() {
             lines.push(String::new());
             lines.extend(text::columns(
-                ["PLUGIN", "BUNDLE", "VERSION", "SHA-256", "CNI", "NOTE"],
+                ["PLUGIN", "BUNDLE", "FROM", "VERSION", "SHA-256", "CNI", "NOTE"],
                 self.plugins.iter().map(plugin),
             ));
         }
@@ -83,7 +83,7 @@ fn following(k3s: &Following) -> String {
             "upgraded and not followed; `cni-shim sync` switches to its plugins".into()
         }
         _ if !k3s.held_back.is_empty() => format!(
-            "after a rollback or `use`, these are not from {release} until k3s's next upgrade: {}",
+            "rolled back: {} will not come from {release} until k3s's next upgrade",
             text::list(&k3s.held_back)
         ),
         (true, false) => "its upgrades are followed".into(),
@@ -122,7 +122,7 @@ fn attachments(attachments: &Attachments) -> String {
         .map_or(count.clone(), |why| format!("{count}; calls run unrecorded, since {why}"))
 }
 
-fn plugin(plugin: &Plugin) -> [String; 6] {
+fn plugin(plugin: &Plugin) -> [String; 7] {
     let overwritten = match &plugin.overwritten_by {
         Some(Overwrite { version, sha256: Some(sha256) }) => format!(
             "overwritten: another file serves this name (version {}, SHA-256 {})",
@@ -139,7 +139,9 @@ fn plugin(plugin: &Plugin) -> [String; 6] {
     };
     let carried =
         plugin.carried.then_some("carried: kept, though the latest version of its bundle lacks it");
-    let notes: Vec<_> = [entry, plugin.damage.as_deref(), carried].into_iter().flatten().collect();
+    let untried = plugin.standing.is_untried().then_some("untried");
+    let notes: Vec<_> =
+        [entry, plugin.damage.as_deref(), untried, carried].into_iter().flatten().collect();
     let versions = match &plugin.cni_versions[..] {
         [first, .., last] => format!("{first}-{last}"),
         versions => versions.concat(),
@@ -147,6 +149,7 @@ fn plugin(plugin: &Plugin) -> [String; 6] {
     [
         plugin.name.to_string(),
         plugin.bundle.to_string(),
+        plugin.origin.to_string(),
         plugin.version.as_deref().unwrap_or("unknown").into(),
         plugin.sha256.short().into(),
         versions,
@@ -162,11 +165,13 @@ fn foreign(file: &Foreign, is_pinned: bool) -> [String; 2] {
             )
         }
         (Some(bundle), false) => {
-            format!("runs in place of {bundle}; the next change adopts it, if it works")
+            format!(
+                "runs in place of {bundle}; unless it is a script, cni-shim will save it and test it on a trial pod"
+            )
         }
         (Some(bundle), true) => format!("runs in place of {bundle}; still being written"),
         (None, true) => "temporary, or still being written".into(),
-        (None, false) => "left alone".into(),
+        (None, false) => "not adopted".into(),
     };
     [file.name.clone(), note]
 }

@@ -8,7 +8,7 @@ use clap::Subcommand;
 use cni_shim_entry::head;
 use serde::Serialize;
 
-use super::args::Changing;
+use super::flags::Changing;
 use super::{Context, Exit, Report, change};
 use crate::change::{Request, Tracing};
 use crate::names::Time;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::args::Checked;
+use super::flags::Checked;
 use super::{Context, Exit, Report, change};
 use crate::change::Request;
 use crate::change::report::Uninstalled;
@@ -30,7 +30,7 @@ pub fn run(context: &Context, flags: Checked) -> Result<Exit> {
 impl Report for Uninstalled {
     fn lines(&self) -> Vec<String> {
         let groups = [
-            ("k3s's own links again", &self.links),
+            ("Links again", &self.links),
             ("Real files again", &self.files),
             ("Removed", &self.removed),
             ("k3s will not update these, since they are regular files", &self.not_updated_by_k3s),

@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use cni_shim_entry::layout::{FORMAT, STORE};
+use cni_shim_entry::layout::STORE;
 use serde::Serialize;
 
 use super::{Context, Exit, Report};
 use crate::executable::ENTRY;
 use crate::names::{BundleId, Generation};
+use crate::store::FORMAT;
 use crate::text;
 
 #[derive(Default, Serialize)]

@@ -8,15 +8,17 @@ use cni_shim_entry::layout::{ATTACHMENTS, BUILDS, GENERATIONS, STATE};
 
 use super::{Finding, Id, Node};
 use crate::store::top::Kind;
-use crate::store::{self, Row};
-use crate::{change, verify};
+use crate::store::{self, Origin, Row, Wish, place};
+use crate::{executable, verify};
 
 pub fn check(node: &Node) -> Vec<Finding> {
     let Ok(contents) = &node.contents else { return Vec::new() };
     let (top, dir) = (node.store.top(), node.store.dir());
     let mut findings = Vec::new();
-    for (name, row) in &contents.table {
-        findings.extend(entry(node, name.as_str(), row, top.look(name).kind));
+    for name in contents.layers.names() {
+        let wish = contents.layers.top(name);
+        findings
+            .extend(wish.and_then(|wish| entry(node, name.as_str(), wish, top.look(name).kind)));
     }
 
     for name in top.names().unwrap_or_default() {
@@ -42,8 +44,8 @@ pub fn check(node: &Node) -> Vec<Finding> {
 }
 
 /// What is wrong with the file at a name that is in the table.
-fn entry(node: &Node, name: &str, row: &Row, kind: Kind) -> Option<Finding> {
-    let path = &node.store.dir().join(name);
+fn entry(node: &Node, name: &str, wish: &Wish, kind: Kind) -> Option<Finding> {
+    let (path, row) = (&node.store.dir().join(name), &wish.row);
     let (bundle, sync) = (&row.bundle, "run `cni-shim sync`");
     let finding = match kind {
         Kind::Entry | Kind::OtherEntry => return None,
@@ -83,14 +85,15 @@ fn entry(node: &Node, name: &str, row: &Row, kind: Kind) -> Option<Finding> {
                 let cause = format!(
                     "another file was written over the entry, and hides {name} of {bundle}"
                 );
-                let state = node.contents.as_ref().map(|contents| &contents.state);
-                let remedy = match (state, name.parse()) {
-                    (Ok(state), Ok(name)) if state.is_pinned(&name) => {
+                let remedy = match wish.origin {
+                    Origin::Declaration => {
                         format!("{name} is declared, so `cni-shim sync` puts the entry back")
                     }
-                    _ => format!(
-                        "keep it with `cni-shim adopt {name}`; `cni-shim rollback` then undoes it"
+                    _ if executable::is_script(path) => format!(
+                        "if this script needs no file beside it, keep it with `cni-shim adopt \
+                         {name}`; or delete it, then {sync}"
                     ),
+                    _ => format!("{sync}, which saves it and tests it on a trial pod"),
                 };
                 return Some(Finding::new(Id::EntryOverwritten, path, cause, remedy));
             }
@@ -146,7 +149,7 @@ pub fn permissions(node: &Node) -> Vec<Finding> {
     paths.extend(store.digests().unwrap_or_default().iter().map(|digest| store.build_dir(digest)));
 
     let exposed = |path: &PathBuf| {
-        change::exposure(path)?;
+        place::exposure(path)?;
         let meta = path.metadata().ok()?;
         let (owner, mode) = (meta.uid(), meta.mode() & 0o7777);
         // In a sticky directory, such as /tmp, nobody can replace what is below.

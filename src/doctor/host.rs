@@ -7,9 +7,9 @@ use nix::sys::statvfs::FsFlags;
 
 use super::{Finding, Id, Node};
 use crate::catalog::{self, Requirement};
-use crate::change::mount_flags;
 use crate::node::kubelet::{self, Kubelet};
 use crate::node::{Kind, Runtime};
+use crate::store::place::mount_flags;
 
 pub fn check(node: &Node) -> Vec<Finding> {
     let requirer = |requirement| {

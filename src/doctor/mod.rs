@@ -22,6 +22,7 @@ mod pools;
 pub mod prometheus;
 mod providers;
 mod runtime;
+mod standings;
 mod store;
 
 use std::path::{Path, PathBuf};
@@ -33,7 +34,6 @@ use self::finding::{Finding, Id, Place, Severity};
 use self::given::Given;
 use self::network::Host;
 use self::store::Contents;
-use crate::change;
 use crate::names::PluginName;
 use crate::netconf::{self, ConfFile, Need};
 use crate::node::{self, Runtime};
@@ -143,7 +143,7 @@ impl Node {
         let dir = store.dir();
         let runtime = node::runtimes(Some(dir)).into_iter().next();
         let user = runtime.as_ref().filter(|runtime| runtime.uses(dir));
-        let conf_dir = change::conf_dir(conf_dir, &store.state().unwrap_or_default(), user);
+        let conf_dir = store.state().unwrap_or_default().conf_dir(conf_dir, user);
         let files =
             conf_dir.as_ref().and_then(|conf_dir| netconf::read_dir(conf_dir, dir, user).ok());
         let mut node = Self {

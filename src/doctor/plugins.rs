@@ -14,7 +14,8 @@ use super::{Finding, Id, Node, Place};
 use crate::netconf::{Fields, Need};
 use crate::node::same_file;
 use crate::preflight::{Kind, Problem, View};
-use crate::{catalog, change, verify};
+use crate::store::place;
+use crate::{catalog, verify};
 
 /// Preflight's checks, on the table as it is.
 pub fn check(node: &Node) -> Vec<Finding> {
@@ -69,7 +70,7 @@ fn hidden_by<'a>(node: &'a Node, need: &Need, view: &View) -> Option<&'a Path> {
 
 /// The same for the files that serve pods and are not cni-shim's, which nobody has verified.
 pub fn foreign(node: &Node) -> Vec<Finding> {
-    if change::mount_flags(node.dir()).contains(FsFlags::ST_NOEXEC) {
+    if place::mount_flags(node.dir()).contains(FsFlags::ST_NOEXEC) {
         return Vec::new();
     }
     let mut answers = BTreeMap::new();
@@ -121,6 +122,6 @@ fn ask(node: &Node, file: &Path) -> Result<Option<Value>> {
     verify::check_program(file)?;
     let is_safe = file.file_name().and_then(|name| catalog::get(name.to_str()?)).is_some()
         && node.bin_dirs().iter().any(|dir| file.parent().is_some_and(|it| same_file(it, dir)))
-        && file.ancestors().take(2).all(|path| change::exposure(path).is_none());
+        && file.ancestors().take(2).all(|path| place::exposure(path).is_none());
     is_safe.then(|| verify::version(file)).transpose()
 }

@@ -8,17 +8,20 @@ use cni_shim_entry::layout::{ATTACHMENTS, STATE};
 use nix::sys::statvfs::FsFlags;
 
 use super::finding::some_of;
+use super::standings;
 use super::{Finding, Id, Node};
-use crate::change::mount_flags;
 use crate::names::{BundleId, Digest, PluginName};
-use crate::os;
+use crate::relocation::Relocation;
 use crate::status::Following;
-use crate::store::{Build, Bundle, Depth, State, Store, Table};
+use crate::store::place::mount_flags;
+use crate::store::{Build, Bundle, Depth, Layers, State, Store, Table};
+use crate::{os, text};
 
 /// What the store holds.
 #[derive(Default)]
 pub struct Contents {
     pub state: State,
+    pub layers: Layers,
     pub table: Table,
     pub bundles: BTreeMap<BundleId, Bundle>,
 }
@@ -26,7 +29,8 @@ pub struct Contents {
 impl Contents {
     pub fn read(store: &Store) -> Result<Self> {
         let state = store.state()?;
-        Ok(Self { table: store.active_table(&state)?, bundles: store.bundles()?, state })
+        let layers = store.active_layers(&state)?;
+        Ok(Self { table: layers.resolve(), layers, bundles: store.bundles()?, state })
     }
 }
 
@@ -34,8 +38,17 @@ const REPAIR: &str = "run `cni-shim sync`";
 
 pub fn check(node: &Node) -> Vec<Finding> {
     let store = &node.store;
-    let state = match &node.contents {
-        Ok(contents) => &contents.state,
+    if let Some(Relocation { from, to }) = Relocation::of(store) {
+        let (from, dir) = (from.dir().display(), to.dir().display());
+        let cause = format!(
+            "k3s now runs from another data dir, so pods get the plugins in {dir}, and not those \
+             that cni-shim keeps in {from}"
+        );
+        let remedy = format!("run `cni-shim heal`, which copies the store to {dir}");
+        return vec![Finding::new(Id::RuntimeOtherDir, to.dir(), cause, remedy)];
+    }
+    let Contents { state, layers, bundles, .. } = match &node.contents {
+        Ok(contents) => contents,
         Err(error) => {
             let remedy = "run `cni-shim sync`, or `cni-shim rollback GENERATION` with one from \
                           `cni-shim history`";
@@ -71,15 +84,18 @@ pub fn check(node: &Node) -> Vec<Finding> {
             findings.push(Finding::new(Id::StoreDamaged, &store.bundle_dir(&id), cause, remedy));
         }
     }
-    findings.extend(Following::read(store, state).and_then(|k3s| k3s.sync_failure).map(|reason| {
-        let cause = format!(
-            "the plugins of k3s's latest release are not in use: {}",
-            reason.replace("\n  ", ": ")
-        );
-        let remedy = "fix that cause, or replace a faulty plugin with `cni-shim install SOURCE \
+    findings.extend(Following::read(store, state, layers).and_then(|k3s| k3s.sync_failure).map(
+        |reason| {
+            let cause = format!(
+                "the plugins of k3s's latest release are not in use: {}",
+                text::one_line(&reason)
+            );
+            let remedy = "fix that cause, or replace a faulty plugin with `cni-shim install SOURCE \
                       --only NAME`; then run `cni-shim sync`";
-        Finding::new(Id::SyncRefused, store.dir(), cause, remedy)
-    }));
+            Finding::new(Id::SyncRefused, store.dir(), cause, remedy)
+        },
+    ));
+    findings.extend(standings::check(store, state, layers, bundles));
     findings
 }
 

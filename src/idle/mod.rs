@@ -12,7 +12,7 @@ mod runner;
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -22,7 +22,6 @@ use self::metrics::Metrics;
 pub use self::refusals::Refusals;
 use self::runner::Runner;
 use crate::doctor::prometheus::Page;
-use crate::node::RUN_DIR;
 use crate::store::disk;
 
 pub struct Settings {
@@ -40,7 +39,7 @@ pub struct Settings {
 pub fn run(settings: Settings, say: fn(&str)) -> Result<()> {
     let mut runner = Runner::new(settings.program, settings.options)?;
     // The readiness probe keeps containerd's answer there. If this fails, the probe is only slower.
-    let _ = disk::ensure_dir(&run_dir(&settings.root), disk::PRIVATE_DIR);
+    let _ = disk::ensure_dir(&refusals::run_dir(&settings.root), disk::PRIVATE_DIR);
     let start = |address| {
         let started = Metrics::start(address, &settings.root, say);
         started.inspect(|metrics| say(&format!("serving metrics at {}", metrics.url)))
@@ -85,9 +84,4 @@ pub fn run(settings: Settings, say: fn(&str)) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// [`RUN_DIR`] on the node whose root is `root`.
-fn run_dir(root: &Path) -> PathBuf {
-    root.join(RUN_DIR.trim_start_matches('/'))
 }

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::run_dir;
+use crate::node::RUN_DIR;
 
 /// The count of the node whose root is `root`.
 pub struct Refusals(File);
@@ -33,4 +33,9 @@ impl Refusals {
     pub fn count(&self) -> io::Result<u64> {
         Ok(self.0.metadata()?.len())
     }
+}
+
+/// [`RUN_DIR`] on the node whose root is `root`.
+pub fn run_dir(root: &Path) -> PathBuf {
+    root.join(RUN_DIR.trim_start_matches('/'))
 }

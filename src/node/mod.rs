@@ -22,6 +22,7 @@ use containerd::Daemon;
 pub use process::Environment;
 use process::Process;
 use rancher::Settings;
+pub use rancher::{k3s_stable_dirs, running_k3s_bin};
 use runtime::Setting;
 pub use runtime::{Kind, Runtime};
 

@@ -1,5 +1,6 @@
 //! The settings of k3s and RKE2, which take them in the same ways.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::slice;
 
@@ -158,6 +159,20 @@ fn read_yaml(file: &Path) -> Result<Value> {
         "`data-dir` is not a path"
     );
     Ok(document)
+}
+
+/// The `data/cni` of k3s's default data dir, and of each that its settings name, where it exists.
+pub fn k3s_stable_dirs() -> BTreeSet<PathBuf> {
+    let settings = Settings::read("k3s", Path::new("/"), &process::daemons());
+    let data_dirs = settings.named_dirs().chain([settings.default_dir()]);
+    data_dirs.filter_map(|dir| dir.join("data/cni").canonicalize().ok()).collect()
+}
+
+/// The `bin` of the release that k3s is running. After a downgrade, `data/current` names another.
+pub fn running_k3s_bin() -> Option<PathBuf> {
+    let daemons = process::daemons().into_iter().filter(|daemon| daemon.name.starts_with("k3s"));
+    let mut bins = daemons.filter_map(|daemon| Some(daemon.executable()?.parent()?.to_owned()));
+    bins.find(|bin| bin.ancestors().nth(2).is_some_and(|dir| dir.ends_with("data")))
 }
 
 /// The k3s data dir that `dir` is the `data/cni` of.

@@ -38,9 +38,9 @@ impl<'a> Builds<'a> {
         let mut tables = BTreeMap::from_iter(state.active.zip(Some(store.active_table(&state)?)));
         for number in pods.iter().filter_map(Pod::generation) {
             if !tables.contains_key(&number)
-                && let Ok(manifest) = store.manifest(number)
+                && let Ok(table) = store.table(number)
             {
-                tables.insert(number, manifest.table);
+                tables.insert(number, table);
             }
         }
         Ok(Self { store, configured, active: state.active, tables, bundles: store.bundles()? })

@@ -117,8 +117,7 @@ impl<'a> Server<'a> {
     }
 
     fn build_of(&self, pick: &Pick) -> Option<Build> {
-        let mut manifest = self.store.manifest(Generation(pick.generation)).ok()?;
-        Some(manifest.table.remove(&self.name)?.build)
+        Some(self.store.table(Generation(pick.generation)).ok()?.remove(&self.name)?.build)
     }
 
     fn exec(&mut self, pick: &Pick) -> Fault {
@@ -136,8 +135,8 @@ impl<'a> Server<'a> {
         let state = self.store.state().unwrap_or_default();
         let retained = self.store.retained(&state).unwrap_or_default().into_iter().rev();
         let numbers = held.into_iter().chain(state.active).chain(retained);
-        let in_tables = numbers
-            .filter_map(|it| Some(self.store.manifest(it).ok()?.table.remove(&self.name)?.build));
+        let in_tables =
+            numbers.filter_map(|it| Some(self.store.table(it).ok()?.remove(&self.name)?.build));
         let bundles = self.store.bundles().unwrap_or_default().into_values();
         let in_bundles = bundles.filter_map(|mut bundle| bundle.builds.remove(&self.name));
 
@@ -158,9 +157,8 @@ impl<'a> Server<'a> {
 
     fn explain(&self, fault: Fault, pick: Option<Pick>) -> CniError {
         let (name, dir) = (&self.name, self.store.dir().display());
-        let row = pick.and_then(|pick| {
-            self.store.manifest(Generation(pick.generation)).ok()?.table.remove(name)
-        });
+        let row =
+            pick.and_then(|pick| self.store.table(Generation(pick.generation)).ok()?.remove(name));
         let build =
             row.map_or_else(|| "its build".into(), |row| format!("its build from {}", row.bundle));
         let reinstall = "run `cni-shim sync` to restore it from its source, install it again, \

@@ -135,9 +135,10 @@ fn read_item(
             bail!("it is a sparse file; unpack the archive and install the directory")
         }
         EntryType::Regular | EntryType::Continuous => {
-            Some(Item::File(match entry.header().mode().map_err(damaged)? & 0o111 {
+            let mode = entry.header().mode().map_err(damaged)?;
+            Some(Item::File(match mode & 0o111 {
                 0 => Content::Unusable(NOT_EXECUTABLE),
-                _ => Content::Staged(stage.add(&mut entry, size)?),
+                _ => Content::Staged(stage.add(&mut entry, size, mode)?),
             }))
         }
         _ => Some(Item::File(Content::Unusable("it is not a regular file"))),

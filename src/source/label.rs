@@ -26,6 +26,8 @@ const PLATFORM_WORDS: [&str; 11] = [
 ];
 /// Words that say nothing about which plugins a file holds.
 const GENERIC_WORDS: [&str; 5] = ["cni", "plugin", "plugins", "containernetworking", "bin"];
+/// What the banner of a native plugin says before its own version.
+pub const NATIVE: &str = "cni-shim native";
 /// A derived version leaves room for a hash.
 const VERSION_MAX: usize = 64;
 
@@ -130,7 +132,7 @@ pub fn banner_version(stage: &Stage, name: &PluginName, build: &Build) -> Option
 
 pub fn version_in_banner(banner: &str) -> Option<String> {
     // A native plugin gives upstream's version first, and then its own.
-    let banner = banner.find("cni-shim native v").map_or(banner, |own| &banner[own..]);
+    let banner = banner.find(&format!("{NATIVE} v")).map_or(banner, |own| &banner[own..]);
     // The list of cniVersions, and a CNI error, also hold things that look like versions.
     let is_about_it = |line: &&str| !line.contains("protocol") && !line.contains("cniVersion");
     let words =

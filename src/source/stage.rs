@@ -1,8 +1,9 @@
 //! The staging area: private copies of files, which are what is hashed, verified and then stored.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -43,10 +44,6 @@ impl Stage {
         self.blobs.contains_key(digest).then(|| self.dir.join(digest).join(BUILD_FILE))
     }
 
-    pub fn digests(&self) -> BTreeSet<Digest> {
-        self.blobs.keys().cloned().collect()
-    }
-
     /// Copies a file, by reflink where the file system can.
     pub fn add_file(&mut self, path: &Path) -> Result<Blob> {
         let file = os::open_regular(path).at("read", path)?;
@@ -56,7 +53,7 @@ impl Stage {
             return Ok(blob.clone());
         }
         let blob = self
-            .add(&file, metadata.len())
+            .add(&file, metadata.len(), metadata.mode())
             .with_context(|| format!("cannot copy it to {}", self.dir.display()))?;
         ensure!(
             Stamp::of(&file.metadata().at("read", path)?) == stamp,
@@ -67,8 +64,8 @@ impl Stage {
         Ok(blob)
     }
 
-    /// Stages the `size` bytes that `content` must give.
-    pub fn add(&mut self, content: impl Read, size: u64) -> Result<Blob> {
+    /// Stages the `size` bytes that `content` must give. `mode` is that of the original.
+    pub fn add(&mut self, content: impl Read, size: u64, mode: u32) -> Result<Blob> {
         ensure!(
             size <= PLUGIN_MAX,
             "it has {size} bytes, and the limit for a plugin is {} MiB",
@@ -76,14 +73,18 @@ impl Stage {
         );
         let incoming = self.dir.join("incoming");
         disk::remove(&incoming)?;
-        let mut file = disk::create(&incoming, disk::PROGRAM)?;
+        let mode = disk::program_mode(mode);
+        let mut file = disk::create(&incoming, mode)?;
         let copied = io::copy(&mut content.take(size), &mut file)?;
         ensure!(copied == size, "it is truncated: it ends after {copied} of {size} bytes");
         let blob = examine(file, size).at("read", &incoming)?;
 
-        if !self.blobs.contains_key(&blob.digest) {
-            let dir = self.dir.join(&blob.digest);
+        let (dir, is_new) = (self.dir.join(&blob.digest), !self.blobs.contains_key(&blob.digest));
+        if is_new {
             disk::make_dir(&dir, disk::PUBLIC_DIR)?;
+        }
+        // Of two files with the same content, the private one decides.
+        if is_new || mode == disk::PRIVATE_PROGRAM {
             disk::rename(&incoming, &dir.join(BUILD_FILE))?;
             self.blobs.insert(blob.digest.clone(), blob.clone());
         }

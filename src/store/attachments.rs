@@ -1,5 +1,6 @@
 //! Attachment records, as commands see them. `cni_shim_entry::record` has their format.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -141,12 +142,10 @@ impl Store {
     }
 
     /// Gives `generation` the attachments that libcni has cached and that have no record.
-    /// Returns how many pods among those cached have one now.
-    pub fn record_running_pods(&self, generation: Generation) -> usize {
+    pub fn record_running_pods(&self, generation: Generation) {
         let cached = libcni::all();
-        let recorded = cached.iter().filter(|it| self.record_cached(it, generation).is_some());
-        let containers = recorded.take(tally::CAP as usize).map(|it| &it.pod.container_id);
-        std::collections::BTreeSet::from_iter(containers).len()
+        let recorded = cached.iter().filter_map(|it| self.record_cached(it, generation));
+        recorded.take(tally::CAP as usize).for_each(drop);
     }
 
     fn record_cached(&self, Cached { pod, .. }: &Cached, generation: Generation) -> Option<()> {
@@ -165,6 +164,18 @@ impl Store {
             records.add(Record::new(&call, generation.0, Time::now().0)).ok()?;
         }
         Some(())
+    }
+
+    /// Copies the records of `other`, for the containers that have none here.
+    pub fn copy_records(&self, other: &Self) -> Result<()> {
+        for container in disk::list(&other.path(ATTACHMENTS))? {
+            let path = self.record_path(&container);
+            // A record that cannot be read has been swept since.
+            if let (Ok(records), false) = (fs::read(other.record_path(&container)), path.exists()) {
+                disk::write(&path, records.as_slice(), disk::PRIVATE_FILE)?;
+            }
+        }
+        Ok(())
     }
 
     /// Why calls run unrecorded, if they do.

@@ -66,6 +66,10 @@ impl Store {
         self.path(BUILDS).join(digest)
     }
 
+    pub fn build_file(&self, digest: &Digest) -> PathBuf {
+        self.build_dir(digest).join(BUILD_FILE)
+    }
+
     /// The path that an entry executes.
     pub fn build_path(&self, name: &PluginName, build: &Build) -> PathBuf {
         self.build_dir(&build.digest).join(name)
@@ -93,15 +97,19 @@ impl Store {
         if depth == Depth::RecentContent && memo.recall() == Some(true) {
             return Ok(());
         }
-        let digest =
-            hash_file(&path).map_err(|error| anyhow::anyhow!("cannot be read: {error}"))?;
+        let digest = match hash_file(&path) {
+            // Only its owner can hash a private build.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Ok(()),
+            digest => digest.map_err(|error| anyhow::anyhow!("cannot be read: {error}"))?,
+        };
         let is_intact = digest == build.digest;
         memo.keep(&is_intact);
         ensure!(is_intact, "was altered");
         Ok(())
     }
 
-    /// Moves the file `staged` into the store, durably, as the build of each of `names`.
+    /// Moves the file `staged` into the store, as the build of each of `names`. It is durable once
+    /// `builds` has been flushed, which several builds can share.
     pub fn put_build(
         &self,
         digest: &Digest,
@@ -110,7 +118,9 @@ impl Store {
     ) -> Result<()> {
         let dir = self.build_dir(digest);
         disk::sync(staged)?;
-        disk::ensure_dir(&dir, disk::PUBLIC_DIR)?;
+        if !dir.is_dir() {
+            disk::make_dir(&dir, disk::PUBLIC_DIR)?;
+        }
         disk::rename(staged, &dir.join(BUILD_FILE))?;
         for name in names {
             disk::ensure_link(BUILD_FILE.as_ref(), &dir.join(name))?;
@@ -119,7 +129,7 @@ impl Store {
     }
 
     pub fn build_size(&self, digest: &Digest) -> Result<u64> {
-        let path = self.build_dir(digest).join(BUILD_FILE);
+        let path = self.build_file(digest);
         Ok(path.metadata().at("read", &path)?.len())
     }
 }

@@ -7,7 +7,8 @@ use anyhow::Result;
 use cni_shim_entry::layout::BUILDS;
 use serde::{Deserialize, Serialize};
 
-use super::{BUNDLES, Builds, MANIFEST, Store, disk, read_json, to_json};
+use super::dir::{BUNDLES, MANIFEST, read_json, to_json};
+use super::{Builds, Store, disk};
 use crate::names::{BundleId, Time};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

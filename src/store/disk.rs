@@ -11,8 +11,19 @@ use anyhow::{Context, Result};
 pub const PUBLIC_DIR: u32 = 0o755;
 pub const PRIVATE_DIR: u32 = 0o700;
 pub const PROGRAM: u32 = 0o755;
+pub const PRIVATE_PROGRAM: u32 = 0o700;
 pub const PUBLIC_FILE: u32 = 0o644;
 pub const PRIVATE_FILE: u32 = 0o600;
+
+/// The mode for a copy of a program that has `mode`. What other users cannot read stays private.
+pub fn program_mode(mode: u32) -> u32 {
+    if mode & 0o004 == 0 { PRIVATE_PROGRAM } else { PROGRAM }
+}
+
+/// The mode for a copy of the program at `path`.
+pub fn program_mode_of(path: &Path) -> Result<u32> {
+    Ok(program_mode(path.metadata().at("read", path)?.permissions().mode()))
+}
 
 /// Adds "cannot `verb` `path`" to an error.
 pub trait At<T> {

@@ -16,15 +16,13 @@ impl Store {
     /// was served by the files, if at all. It moves to `heir`, provided that every build which did
     /// serve it is the same there.
     pub fn inherit_recorded_pods(&self, heir: Generation, names: &BTreeSet<PluginName>) {
-        let Ok(adopted) = self.manifest(heir) else { return };
+        let Ok(adopted) = self.table(heir) else { return };
         let differences = |number: u64| -> Vec<PluginName> {
-            let Ok(held) = self.manifest(Generation(number)) else { return Vec::new() };
+            let Ok(held) = self.table(Generation(number)) else { return Vec::new() };
             let digest =
                 |table: &Table, name: &PluginName| Some(table.get(name)?.build.digest.clone());
-            let all = held.table.keys().chain(names);
-            all.filter(|name| digest(&held.table, name) != digest(&adopted.table, name))
-                .cloned()
-                .collect()
+            let all = held.keys().chain(names);
+            all.filter(|name| digest(&held, name) != digest(&adopted, name)).cloned().collect()
         };
         let mut known = BTreeMap::new();
         for container in disk::list(&self.path(ATTACHMENTS)).unwrap_or_default() {

@@ -4,164 +4,31 @@
 //! calls keep: attachment records, the trace and the marks that they leave.
 
 pub mod attachments;
+pub mod attempt;
 mod build;
 mod bundle;
-mod declared;
+mod dir;
 pub mod disk;
+mod format1;
 mod generation;
 mod inheritance;
+mod layers;
+mod load;
 pub mod lock;
+pub mod place;
 pub mod program;
 mod removal;
+mod reserve;
+mod setup;
+mod standing;
 mod state;
 pub mod sweep;
 pub mod top;
 
-use std::fs;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
-use std::str::FromStr;
-
-use anyhow::{Context, Result, bail};
-use cni_shim_entry::layout::{self, FORMAT};
-use nix::sys::statvfs::statvfs;
-
 pub use self::build::{BUILD_FILE, Build, Builds, Depth, hash, hash_file};
 pub use self::bundle::Bundle;
-pub use self::declared::{Declared, Pin};
-pub use self::generation::{Manifest, Row, Table};
-pub use self::state::{Adoption, Event, LOG_MAX, State};
-use crate::k3s::K3s;
-
-const FORMAT_FILE: &str = "format";
-const BUNDLES: &str = "bundles";
-const MANIFEST: &str = "manifest.json";
-
-#[derive(Clone, Debug)]
-pub struct Store {
-    dir: PathBuf,
-}
-
-impl Store {
-    /// The store of the stable directory `dir`. Neither need exist yet.
-    pub fn open(dir: &Path) -> Result<Self> {
-        let store = Self { dir: dir.into() };
-        match store.format()? {
-            Some(format) if format > FORMAT => bail!(
-                "the store in {} has format {format}, which is newer than this cni-shim's \
-                 ({FORMAT}); run {}, or upgrade this one",
-                dir.display(),
-                store.command_path().display()
-            ),
-            _ => Ok(store),
-        }
-    }
-
-    /// The stable directory.
-    pub fn dir(&self) -> &Path {
-        &self.dir
-    }
-
-    pub fn root(&self) -> PathBuf {
-        self.dir.join(layout::STORE)
-    }
-
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.root().join(name)
-    }
-
-    /// The copy of `cni-shim` that the entries call.
-    pub fn command_path(&self) -> PathBuf {
-        self.dir.join(layout::COMMAND)
-    }
-
-    /// Where a change prepares its files. It is on the store's file system, and has its SELinux label.
-    pub fn staging_dir(&self) -> PathBuf {
-        self.path("staging")
-    }
-
-    pub fn k3s(&self) -> Option<K3s> {
-        K3s::beside(&self.dir)
-    }
-
-    fn format(&self) -> Result<Option<u64>> {
-        let path = self.path(FORMAT_FILE);
-        match fs::read(&path) {
-            Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).trim().parse().ok()),
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
-            {
-                Ok(None)
-            }
-            Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
-        }
-    }
-
-    /// Makes whatever is missing of an empty store.
-    pub fn prepare(&self) -> Result<()> {
-        for name in [layout::BUILDS, BUNDLES, layout::GENERATIONS] {
-            disk::ensure_dir(&self.path(name), disk::PUBLIC_DIR)?;
-        }
-        disk::ensure_dir(&self.path(layout::ATTACHMENTS), disk::PRIVATE_DIR)?;
-        // These are made now because a sync can fail for want of the space to make them.
-        disk::open_or_create(&self.sync_lock_path(), disk::PRIVATE_FILE)?;
-        disk::open_or_create(&self.sync_mark_path(), disk::PUBLIC_FILE)?;
-        if self.format()? != Some(FORMAT) {
-            self.replace(&self.path(FORMAT_FILE), format!("{FORMAT}\n").as_bytes())?;
-        }
-        // The first state comes before the first generation, so that a lost state can be told.
-        if !self.path(layout::STATE).exists() && self.generations()?.is_empty() {
-            self.write_state(&State::default())?;
-        }
-        Ok(())
-    }
-
-    /// Whether [`Self::prepare`] has nothing to do.
-    pub fn is_prepared(&self) -> bool {
-        let dirs = [layout::BUILDS, BUNDLES, layout::GENERATIONS, layout::ATTACHMENTS];
-        let files = [self.sync_lock_path(), self.sync_mark_path(), self.path(layout::STATE)];
-        dirs.iter().all(|name| self.path(name).is_dir())
-            && files.iter().all(|path| path.exists())
-            && self.format().is_ok_and(|format| format == Some(FORMAT))
-    }
-
-    /// Whether the disk has too little room to be sure that a repair fits: a copy of `cni-shim`,
-    /// a table and some entries.
-    pub fn is_disk_full(&self) -> bool {
-        const BYTES: u128 = 16 << 20;
-        const FILES: u128 = 16;
-        statvfs(&self.dir).is_ok_and(|disk| {
-            let room = u128::from(disk.blocks_free()) * u128::from(disk.fragment_size());
-            disk.blocks() > 0 && room < BYTES
-                || disk.files() > 0 && u128::from(disk.files_free()) < FILES
-        })
-    }
-
-    /// Gives `path` this content, durably and in one step.
-    fn replace(&self, path: &Path, content: &[u8]) -> Result<()> {
-        let staged = self.staging_dir().join("file");
-        disk::write(&staged, content, disk::PUBLIC_FILE)?;
-        disk::rename(&staged, path)?;
-        disk::sync_parent(path)
-    }
-
-    /// The names in a directory of the store that parse, in order.
-    fn names_in<T: FromStr + Ord>(&self, dir: &str) -> Result<Vec<T>> {
-        let names = disk::list(&self.path(dir))?;
-        let mut parsed: Vec<T> =
-            names.iter().filter_map(|name| name.to_str()?.parse().ok()).collect();
-        parsed.sort();
-        Ok(parsed)
-    }
-}
-
-fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
-    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    serde_json::from_slice(&bytes).with_context(|| format!("{} is damaged", path.display()))
-}
-
-fn to_json(value: &impl serde::Serialize) -> Result<Vec<u8>> {
-    let mut bytes = serde_json::to_vec_pretty(value)?;
-    bytes.push(b'\n');
-    Ok(bytes)
-}
+pub use self::dir::{FORMAT, Store};
+pub use self::generation::Manifest;
+pub use self::layers::{Layers, Origin, Row, Table, Wish};
+pub use self::standing::{Judge, Standing};
+pub use self::state::{Event, LOG_MAX, OfferedDeclaration, OfferedFile, OfferedRelease, State};

@@ -21,22 +21,22 @@ impl Store {
         parts.iter().any(|path| path.symlink_metadata().is_ok())
     }
 
-    /// Gives the file at `name` a second name in the store, unless it is empty, and returns that.
-    pub fn set_aside(&self, name: &PluginName) -> Result<Option<PathBuf>> {
+    /// Gives the file at `name` a second name in the store, unless it is empty.
+    pub fn set_aside(&self, name: &PluginName) -> Result<()> {
         let (path, dir) = (self.dir().join(name), self.displaced_dir());
         if !path.symlink_metadata().is_ok_and(|metadata| metadata.len() > 0) {
-            return Ok(None);
+            return Ok(());
         }
         disk::ensure_dir(&dir, disk::PRIVATE_DIR)?;
         let mut places = (Time::now().0..).map(|time| dir.join(format!("{name}.{time}")));
         let kept =
             places.find(|place| place.symlink_metadata().is_err()).context("no name is free")?;
-        fs::hard_link(&path, &kept).at("keep", &path)?;
-        disk::sync(&dir).map(|()| Some(kept))
+        fs::hard_link(&path, kept).at("keep", &path)?;
+        disk::sync(&dir)
     }
 
-    /// Removes the store and `cni-shim`. Returns where the files that were set aside are now.
-    pub fn remove(&self) -> Result<Vec<PathBuf>> {
+    /// Removes the store and `cni-shim`.
+    pub fn remove(&self) -> Result<()> {
         let (doomed, displaced) = (self.dir().join(DOOMED), self.dir().join(DISPLACED));
         let files = disk::list(&self.displaced_dir())?;
         for file in &files {
@@ -48,8 +48,13 @@ impl Store {
         disk::remove(&doomed)?;
         // Last, so that it is there to be run again if this is interrupted.
         disk::remove(&self.command_path())?;
-        disk::sync(self.dir())?;
-        Ok(files.iter().map(|file| displaced.join(file)).collect())
+        disk::sync(self.dir())
+    }
+
+    /// Where the files that were set aside are once the store is removed. Only root can list them.
+    pub fn displaced_after_removal(&self) -> Vec<PathBuf> {
+        let files = disk::list(&self.displaced_dir()).unwrap_or_default();
+        files.iter().map(|file| self.dir().join(DISPLACED).join(file)).collect()
     }
 
     /// Where files that were no working plugins are kept when an entry replaces them.

@@ -24,9 +24,10 @@ pub fn tests() -> Vec<Test> {
         Test::new(undoing_a_removal_holds_too),
         Test::new(the_nodes_networks_do_not_change_what_is_declared),
         Test::new(a_dropped_build_that_others_bring_back_is_no_hold),
-        Test::new(a_new_name_that_leaves_gets_its_installers_file),
+        Test::new(a_name_that_leaves_gets_its_installers_file),
+        Test::new(an_add_on_that_was_declared_and_rolled_back_settles),
         Test::new(it_restores_a_damaged_build),
-        Test::new(an_empty_list_can_wait_for_plugins),
+        Test::new(an_empty_list_can_wait_for_plugins).needs([Component::Multicall]),
         Test::new(history_gives_the_digest_and_the_user_and_says_when_it_cuts),
     ]
 }
@@ -145,8 +146,8 @@ fn an_installers_file_is_kept_and_never_adopted() {
     assert_eq!(sandbox.serves("portmap"), "fix");
 
     let bundles = sandbox.json(["list"])["bundles"].as_array().unwrap().clone();
-    let waiting = bundles.iter().find(|bundle| bundle["waiting"] == true).unwrap();
-    sandbox.run(["use", waiting["id"].as_str().unwrap()]);
+    let kept = bundles.iter().find(|bundle| bundle["name"] == "portmap").unwrap();
+    sandbox.run(["use", kept["id"].as_str().unwrap()]);
     assert_eq!(sandbox.serves("portmap"), "old");
 }
 
@@ -255,7 +256,7 @@ fn a_dropped_build_that_others_bring_back_is_no_hold() {
     }
 }
 
-fn a_new_name_that_leaves_gets_its_installers_file() {
+fn a_name_that_leaves_gets_its_installers_file() {
     let sandbox = node();
     apply(&sandbox, "[{source: more}]");
     for tag in ["first", "second"] {
@@ -264,7 +265,20 @@ fn a_new_name_that_leaves_gets_its_installers_file() {
         sandbox.run(["sync"]);
     }
     apply(&sandbox, "[]");
-    assert_eq!(["vlan", "portmap"].map(|name| sandbox.serves(name)), ["second", "1"]);
+    assert_eq!(["vlan", "portmap"].map(|name| sandbox.serves(name)), ["second"; 2]);
+}
+
+fn an_add_on_that_was_declared_and_rolled_back_settles() {
+    let sandbox = node();
+    sandbox.source("addon", "declared", &["multus"]);
+    apply(&sandbox, "[{source: addon}]");
+    sandbox.compiled("stable/multus", plugin("installer"));
+    sandbox.run(["sync"]);
+    sandbox.run(["rollback", "1"]);
+    sandbox.compiled("stable/multus", plugin("installer"));
+    apply(&sandbox, "[]");
+    sandbox.run(["apply", &declare(&sandbox, "[]"), "--dry-run", "--exit-code"]);
+    assert_eq!(sandbox.serves("multus"), "installer");
 }
 
 fn it_restores_a_damaged_build() {
@@ -281,7 +295,7 @@ fn an_empty_list_can_wait_for_plugins() {
     let file = declare(&sandbox, "[]");
     assert_eq!(sandbox.json(["apply", &file])["changed"], false);
     sandbox.try_run(["apply", &file, "--require-plugins"]).fails_with("has no plugins yet");
-    sandbox.source("stable", "provider", &["bridge"]);
+    sandbox.compiled("stable/bridge", plugin("provider"));
     sandbox.run(["apply", &file, "--require-plugins"]);
     assert!(sandbox.table().starts_with("bridge="));
 }

@@ -173,14 +173,14 @@ fn a_name_that_is_a_path() {
 
 fn a_store_of_a_newer_format() {
     let sandbox = Sandbox::with(&["bridge"]);
-    fs::write(sandbox.in_store("format"), "2\n").unwrap();
+    fs::write(sandbox.in_store("format"), "3\n").unwrap();
     let source = sandbox.source("v2", "2", &["bridge"]);
     let commands = "install,sync,rollback,use core@1,remove bridge,prune,uninstall,trace on,status";
     for command in commands.split(',').chain(["list", "history", "which bridge"]) {
-        sandbox.refuses(command.split(' '), "has format 2, which is newer");
+        sandbox.refuses(command.split(' '), "has format 3, which is newer");
     }
-    sandbox.refuses(["install", &source, "--force"], "has format 2, which is newer");
-    assert_has(&sandbox.run(["--version"]).stdout, &["has format 2"]);
+    sandbox.refuses(["install", &source, "--force"], "has format 3, which is newer");
+    assert_has(&sandbox.run(["--version"]).stdout, &["has format 3"]);
 }
 
 fn a_refused_first_change_leaves_nothing() {

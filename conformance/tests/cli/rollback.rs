@@ -1,4 +1,4 @@
-//! A rollback returns to what ran before, also where that was a foreign file.
+//! A rollback brings earlier builds back, for all plugins or for some, and drops no add-on.
 
 use std::fs;
 
@@ -9,14 +9,15 @@ use crate::support::{Sandbox, plugin, truncate};
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new(each_bare_rollback_goes_one_step_back),
-        Test::new(rolling_an_adoption_back_gives_the_file_back),
-        Test::new(a_file_that_cannot_be_given_back_is_not_promised),
+        Test::new(a_bare_rollback_passes_over_the_arrival_of_an_add_on),
         Test::new(an_intact_file_outlives_its_damaged_build),
-        Test::new(pods_of_a_later_build_are_warned_of),
-        Test::new(the_adopted_file_outlives_its_bundles_manifest),
+        Test::new(pods_of_an_add_on_keep_their_build),
+        Test::new(only_takes_one_plugin_back_step_by_step),
+        Test::new(only_takes_plugins_from_a_named_generation),
+        Test::new(a_script_that_was_left_is_not_the_latest_change_for_ever),
     ];
-    let fates = ["upgraded", "overwritten", "broken", "deleted", "removed"];
-    tests.extend(fates.map(|fate| Test::case(the_file_that_comes_back_is_the_adopted_one, fate)));
+    let fates = ["upgraded", "overwritten", "broken", "deleted"];
+    tests.extend(fates.map(|fate| Test::case(an_add_on_outlives_a_rollback_to_before_it, fate)));
     tests
 }
 
@@ -33,62 +34,58 @@ fn each_bare_rollback_goes_one_step_back() {
     assert_eq!(sandbox.serves("bridge"), "3");
 }
 
-fn rolling_an_adoption_back_gives_the_file_back() {
-    let sandbox = Sandbox::with(&["bridge"]);
+fn a_bare_rollback_passes_over_the_arrival_of_an_add_on() {
+    let sandbox = Sandbox::new();
+    sandbox.source("stable", "1", &["bridge"]);
+    sandbox.run(["install", "--all"]);
+    sandbox.upgrade("2", &["bridge"]);
+    sandbox.upgrade("3", &["bridge"]);
     sandbox.program("stable/multus", plugin("dropped"));
-    sandbox.file("net.d/00.conf", r#"{"cniVersion": "1.0.0", "name": "n", "type": "multus"}"#);
-    sandbox.run(["adopt", "multus", "--conf-dir", &sandbox.at("net.d")]);
+    sandbox.run(["adopt", "multus"]);
+    for tag in ["2", "1"] {
+        assert!(sandbox.run(["rollback"]).says("Kept multus"));
+        assert_eq!(["bridge", "multus"].map(|name| sandbox.serves(name)), [tag, "dropped"]);
+    }
+    sandbox.refuses(["rollback"], "nothing to roll back to");
 
-    sandbox.run(["rollback"]);
-    sandbox.run(["prune", "--keep", "0"]);
-    assert_eq!(sandbox.table(), "bridge=core@1");
-    assert_eq!(fs::read_to_string(sandbox.entry("multus")).unwrap(), plugin("dropped"));
-    assert_eq!(sandbox.serves("multus"), "dropped");
-
-    // Once the file is gone, the same name from a bundle is undone like any other.
-    fs::remove_file(sandbox.entry("multus")).unwrap();
+    // Once it is removed, the same name from a bundle is undone like any other.
+    sandbox.run(["remove", "multus"]);
     sandbox.install(sandbox.source("own", "2", &["multus"]), "multus@2");
-    sandbox.run(["rollback", "--force"]);
+    sandbox.run(["rollback"]);
     assert!(!sandbox.entry("multus").exists());
 }
 
-/// multus was a foreign file in generation 1, and generation 2 has adopted it.
+/// Generation 1 has no multus, and generation 2 has adopted it.
 fn with_adopted_multus() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.source("stable", "1", &["bridge"]);
-    sandbox.run(["install"]);
+    sandbox.run(["install", "--all"]);
     sandbox.program("stable/multus", plugin("dropped"));
     sandbox.run(["adopt", "multus"]);
     sandbox
 }
 
-fn the_file_that_comes_back_is_the_adopted_one(fate: &str) {
+fn an_add_on_outlives_a_rollback_to_before_it(fate: &str) {
     let sandbox = with_adopted_multus();
-    match fate {
-        "upgraded" => drop(sandbox.install(sandbox.source("own", "2", &["multus"]), "multus@2")),
-        "removed" => drop(sandbox.run(["remove", "multus"])),
-        _ => {}
-    }
     sandbox.run(["prune", "--keep", "0"]);
+    let mut expected = "dropped";
     match fate {
-        "overwritten" => drop(sandbox.program("stable/multus", plugin("installer"))),
+        "upgraded" => {
+            sandbox.install(sandbox.source("own", "2", &["multus"]), "multus@2");
+            expected = "2";
+        }
+        "overwritten" => {
+            sandbox.program("stable/multus", plugin("installer"));
+            expected = "installer";
+        }
         "broken" => drop(sandbox.program("stable/multus", "half a download")),
-        "deleted" => fs::remove_file(sandbox.entry("multus")).unwrap(),
-        _ => {}
+        _ => fs::remove_file(sandbox.entry("multus")).unwrap(),
     }
 
     sandbox.run(["rollback", "1"]);
-    assert_eq!(fs::read_to_string(sandbox.entry("multus")).unwrap(), plugin("dropped"));
+    assert_eq!(sandbox.serves("multus"), expected);
+    assert_eq!(sandbox.json(["status"])["plugins"][1]["entry"], "ok");
     assert_eq!(files::names(sandbox.in_store("displaced")).len(), usize::from(fate == "broken"));
-}
-
-fn a_file_that_cannot_be_given_back_is_not_promised() {
-    let sandbox = with_adopted_multus();
-    sandbox.file("net.d/00.conf", r#"{"cniVersion": "1.0.0", "name": "n", "type": "multus"}"#);
-    truncate(sandbox.which("multus"), 10);
-    sandbox.refuses(["rollback", "--conf-dir", &sandbox.at("net.d")], "it runs multus");
-    let forced = sandbox.run(["rollback"]);
-    assert!(forced.says("cannot give multus back") && !forced.says("foreign file again"));
 }
 
 fn an_intact_file_outlives_its_damaged_build() {
@@ -96,26 +93,54 @@ fn an_intact_file_outlives_its_damaged_build() {
     truncate(sandbox.which("multus"), 10);
     sandbox.program("stable/multus", plugin("dropped"));
     sandbox.run(["rollback", "1"]);
-    assert_eq!(fs::read_to_string(sandbox.entry("multus")).unwrap(), plugin("dropped"));
+    assert_eq!(fs::read_to_string(sandbox.which("multus")).unwrap(), plugin("dropped"));
 }
 
-fn pods_of_a_later_build_are_warned_of() {
+fn pods_of_an_add_on_keep_their_build() {
     let sandbox = with_adopted_multus();
     sandbox.install(sandbox.source("own", "2", &["multus"]), "multus@2");
     assert_eq!(sandbox.tag("multus", "ADD", "pod"), "2");
-    assert!(sandbox.run(["rollback", "1"]).says("the pods that multus@2 set up"));
-    assert_eq!(sandbox.tag("multus", "CHECK", "pod"), "dropped");
-    sandbox.run(["adopt", "multus"]);
+    sandbox.run(["rollback"]);
+    assert_eq!(sandbox.serves("multus"), "dropped");
     assert_eq!(sandbox.tag("multus", "DEL", "pod"), "2");
 }
 
-fn the_adopted_file_outlives_its_bundles_manifest() {
-    let sandbox = with_adopted_multus();
-    let adopted = sandbox.table().rsplit('=').next().unwrap().to_owned();
-    sandbox.install(sandbox.source("own", "2", &["multus"]), "multus@2");
-    sandbox.run(["prune", "--keep", "0"]);
-    truncate(sandbox.in_store(&format!("bundles/{adopted}/manifest.json")), 0);
-    assert!(sandbox.run(["sync"]).says(&format!("Repaired the manifest of {adopted}")));
-    sandbox.run(["rollback", "1"]);
-    assert_eq!(sandbox.serves("multus"), "dropped");
+fn with_three_versions() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.source("stable", "1", &["bridge", "portmap"]);
+    sandbox.run(["install", "--all"]);
+    sandbox.upgrade("2", &["bridge", "portmap"]);
+    sandbox.upgrade("3", &["bridge", "portmap"]);
+    sandbox
+}
+
+fn only_takes_one_plugin_back_step_by_step() {
+    let sandbox = with_three_versions();
+    for tag in ["2", "1"] {
+        sandbox.run(["rollback", "--only", "portmap"]);
+        assert_eq!(["bridge", "portmap"].map(|name| sandbox.serves(name)), ["3", tag]);
+    }
+    sandbox.refuses(["rollback", "--only", "portmap"], "nothing to roll back to");
+    sandbox.refuses(["rollback", "--only", "portmpa"], "there is no plugin portmpa");
+}
+
+fn only_takes_plugins_from_a_named_generation() {
+    let sandbox = with_three_versions();
+    sandbox.run(["rollback", "1", "--only", "bridge"]);
+    assert_eq!(["bridge", "portmap"].map(|name| sandbox.serves(name)), ["1", "3"]);
+    sandbox.unchanged_by(|| sandbox.run(["rollback", "1", "--only", "bridge"]));
+    sandbox.run(["rollback"]);
+    assert_eq!(sandbox.table(), "bridge=core@3 portmap=core@3");
+}
+
+fn a_script_that_was_left_is_not_the_latest_change_for_ever() {
+    let sandbox = Sandbox::with(&["bridge", "portmap"]);
+    sandbox.program("stable/portmap", plugin("script"));
+    sandbox.upgrade("2", &["bridge"]);
+    sandbox.run(["rollback"]);
+    assert_eq!(["bridge", "portmap"].map(|name| sandbox.serves(name)), ["1", "script"]);
+
+    sandbox.program("stable/portmap", plugin("newer script"));
+    sandbox.run(["rollback"]);
+    assert_eq!(sandbox.serves("portmap"), "1");
 }

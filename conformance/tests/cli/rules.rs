@@ -4,6 +4,7 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 
+use cni_shim_lab::Component::Multicall;
 use cni_shim_lab::{Test, files, sh};
 
 use crate::support::{Sandbox, assert_has, plugin, truncate};
@@ -23,7 +24,9 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_name_that_is_asked_for_keeps_its_suffix),
     ];
     let sources = ["directory", "archive", "stable-directory"];
-    tests.extend(sources.map(|source| Test::case(only_plugins_are_executed, source)));
+    tests.extend(
+        sources.map(|source| Test::case(only_plugins_are_executed, source).needs([Multicall])),
+    );
     tests
 }
 
@@ -112,7 +115,7 @@ fn only_plugins_are_executed(kind: &str) {
     let telltale =
         plugin("1").replacen('\n', &format!("\n: >{}/${{0##*/}}\n", sandbox.at("ran")), 1);
     for name in ["bridge", "bridge.tmp", "configured", "reboot"] {
-        sandbox.program(&format!("{dir}/{name}"), &telltale);
+        sandbox.compiled(&format!("{dir}/{name}"), &telltale);
     }
     sandbox.file("net.d/10.conf", r#"{"cniVersion":"1.0.0","name":"n","type":"configured"}"#);
     sh(format!("cd {} && tar -cf source.tar {dir}", sandbox.at("")));

@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::support::Sandbox;
 
-const COMMANDS: [&str; 19] = [
+const COMMANDS: [&str; 21] = [
+    "install --only bridge,loopback,vlan --conf-dir net.d",
     "install cni-plugins-v2.0 --conf-dir net.d --dry-run",
     "install cni-plugins-v2.0 --conf-dir net.d",
     "install cni-plugins-v2.0",
@@ -22,6 +23,7 @@ const COMMANDS: [&str; 19] = [
     "rollback 1",
     "attachments",
     "use core@2.0 --only bridge",
+    "rollback --only bridge",
     "history",
     "prune --keep 0",
     "--version",

@@ -83,7 +83,7 @@ fn version_needs_no_root() {
     };
     let (line, dir) = (format!("cni-shim {}\n", env!("CARGO_PKG_VERSION")), sandbox.at("stable"));
     assert_eq!(unprivileged(&["-V"]), line);
-    let facts = [&line, "commit:", "-linux-", "format:     1", &dir, "generation: 1", "core@1"];
+    let facts = [&line, "commit:", "-linux-", "format:     2", &dir, "generation: 1", "core@1"];
     assert_has(&unprivileged(&["--version"]), &facts);
     assert_has(&unprivileged(&["--version", "--dir", &sandbox.at("none")]), &["none is managed"]);
     for command in [&["status"][..], &["list"], &["history"], &["which", "bridge"]] {

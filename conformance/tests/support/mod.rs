@@ -80,6 +80,11 @@ impl Sandbox {
         self.at(name)
     }
 
+    /// A compiled plugin that behaves as the script `content` does.
+    pub fn compiled(&self, name: &str, content: impl AsRef<[u8]>) {
+        files::write_compiled(self.at(name), self.program(&format!("scripts/{name}"), content));
+    }
+
     pub fn file(&self, name: &str, content: impl AsRef<[u8]>) -> String {
         files::write(self.at(name), content);
         self.at(name)

@@ -25,6 +25,8 @@ fn silent_and_read_only(release: Component) {
     let stable = StableDir::new("/opt/elsewhere/bin");
     stable.install(Plugins19.path(), "core@1.9.1");
     let containerd = Containerd::start(release, stable.path(), &network::bridge_chain("1.0.0"));
+    // The plugins came before the network did.
+    stable.run(["sync"]);
     containerd.run(&PodSpec::new("live"));
     containerd.delete(&containerd.run(&PodSpec::new("gone")));
     // Old enough that only the runtime's own record of the pod keeps it from being an orphan.

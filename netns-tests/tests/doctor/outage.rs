@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use cni_shim_lab::Component::{Plugins19, Shim};
 use cni_shim_lab::traffic::{self, Protocol::Tcp, Server};
-use cni_shim_lab::{Netns, Output, StableDir, Test, files, network};
+use cni_shim_lab::{Netns, Output, Run, StableDir, Test, files, network};
 use serde_json::{Value, json};
 
 use crate::fault::{CONFLIST, findings, plant};
@@ -38,7 +38,8 @@ impl Site {
         plant("put $CONTAINERD 'version = 3'");
         let (stable, lan) = (StableDir::new("/opt/cni/bin"), traffic::lan());
         let source = Plugins19.path();
-        stable.run(["install", source.to_str().unwrap(), "--as=core@1.9.1", "--only", PLUGINS]);
+        let mut install = stable.command(["install", "--as=core@1.9.1", "--no-trial", "--only"]);
+        install.arg(PLUGINS).arg(source).run().ok();
         let server = Server::start("lan", &lan, PORT);
         let mut site = Self { stable, network: Value::Null, lan, _server: server };
         site.set_network(network::bridge_chain("1.0.0"));

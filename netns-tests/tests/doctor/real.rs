@@ -59,6 +59,7 @@ fn ranges_are_judged_as_host_local_judges_them() {
 fn a_lease_that_containerd_lost_is_named() {
     let stable = StableDir::new("/opt/cni/bin");
     stable.install(Plugins19.path(), "core@1.9.1");
+    stable.run(["sync", "--no-trial"]);
     let chain = network::bridge_chain("1.0.0");
     let mut containerd = Containerd::start(Containerd2, stable.path(), &chain);
     let (lost, _live) =

@@ -21,9 +21,23 @@ pub fn faults() -> Vec<Fault> {
 fn store() -> Vec<Fault> {
     let build = |name| format!("$(realpath $($BIN/cni-shim which {name}))");
     let too_old = "release b; sed -i s/1.0.0/0.2.0/g /opt/b/bin/cni";
-    let call = format!("CNI_COMMAND=VERSION $BIN/loopback; flock {STORE}/sync-failure true");
+    let call = format!("CNI_COMMAND=VERSION $BIN/loopback; flock {STORE}/sync-lock true");
+    let untried = "mv $NET hidden; plugin new/bridge; echo '#' >>new/bridge
+        $BIN/cni-shim install new; mv hidden $NET";
+    let rejected = "ln -sf /tmp/source/macvlan $BIN/bridge; $BIN/cni-shim adopt bridge --no-trial
+        sed -i s/1.0.0/0.2.0/g source/macvlan; $BIN/cni-shim sync";
+    let outdated = r#"for major in 1 2; do
+            plugin v$major/ptp; sed -i "2i [ -n \"\$CNI_COMMAND\" ] || exec echo ptp v$major.0.0" v$major/ptp
+        done
+        ln -s /tmp/v2/ptp $BIN; $BIN/cni-shim install v1 --as old@1"#;
     vec![
-        warning("not-installed", "plain_files", "$BIN/cni-shim uninstall").cured_by("install"),
+        warning(
+            "not-installed",
+            "plain_files",
+            "$BIN/cni-shim uninstall; cp $NATIVE $BIN/loopback",
+        )
+        .with_native()
+        .cured_by("install"),
         error(
             "store-damaged",
             "table",
@@ -45,6 +59,9 @@ fn store() -> Vec<Fault> {
         warning("build-damaged", "unused", format!(": >{}", build("macvlan"))).says("0 bytes"),
         warning("sync-refused", "too_old", format!("{K3S} {too_old}; {call}"))
             .says("cniVersion 1.0.0"),
+        warning("build-untried", "no_configuration", untried).cured_by("sync --no-trial"),
+        warning("build-rejected", "too_old", rejected).says("does not speak cniVersion 1.0.0"),
+        warning("build-outdated", "hides_a_package", outdated).says("ptp 1.0.0 of old@1 hides"),
         warning("permissions-unsafe", "store", format!("chmod o+w {STORE}/builds")).says("757"),
         warning("permissions-unsafe", "parent", "chown 1001 /opt/cni").says("user 1001"),
     ]

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use cni_shim_lab::{Test, files, sh};
 
-use crate::support::{NAMES, Scene};
+use crate::support::{NAMES, Scene, write_plugin};
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
@@ -13,6 +13,9 @@ pub fn tests() -> Vec<Test> {
     ];
     for entry in ["intact", "overwritten", "deleted"] {
         tests.push(Test::case(prune_makes_room_on_a_full_disk, entry).in_node());
+    }
+    for change in ["install", "installer"] {
+        tests.push(Test::case(rollback_works_on_a_full_disk, change).in_node());
     }
     for state in ["read-only", "full", "out-of-inodes"] {
         tests.push(Test::case(calls_run_unrecorded_and_status_says_so, state).in_node());
@@ -86,10 +89,32 @@ fn prune_makes_room_on_a_full_disk(entry: &str) {
     }
     set_disk(&scene, "full");
     set_disk(&scene, "out-of-inodes");
-    scene.try_run(["rollback"]).fails_with("cni-shim prune --keep 0");
+    scene.try_run(["use", "core@1"]).fails_with("cni-shim prune --keep 0");
     scene.run(["prune", "--keep", "0"]);
     scene.put("core@3", &["bridge"]);
     scene.assert_serving(&["bridge"], "core@3");
+}
+
+fn rollback_works_on_a_full_disk(change: &str) {
+    let scene = Scene::new();
+    NAMES.iter().for_each(|name| write_plugin(scene.top(name), "core@0"));
+    scene.put("core@1", &NAMES);
+    let scene = on_own_disk(scene);
+    // With an add-on to keep, the rollback has a new generation to write.
+    scene.put("core@2", &NAMES);
+    write_plugin(scene.top("multus"), "multus@1");
+    scene.run(["adopt", "multus"]);
+    let mut expected = ["core@1", "core@0"];
+    if change == "installer" {
+        write_plugin(scene.top("portmap"), "installer@1");
+        expected = ["core@2", "core@1"];
+    }
+    for label in expected {
+        set_disk(&scene, "full");
+        set_disk(&scene, "out-of-inodes");
+        scene.run(["rollback"]);
+        scene.assert_serving(&NAMES, label);
+    }
 }
 
 fn calls_do_not_wait_long_for_a_locked_record() {

@@ -10,7 +10,7 @@ use crate::interruptions::{CHANGES, Change};
 use crate::support::strace::Syscall;
 
 /// Nothing depends on these after a reboot.
-const VOLATILE: [&str; 6] = ["attachments", "tally", "lock", ".lock", "sync-lock", "sync-failure"];
+const VOLATILE: [&str; 6] = ["attachments", "tally", "lock", ".lock", "sync-lock", "sync-attempt"];
 
 pub fn tests() -> Vec<Test> {
     let case = |change| Test::case(nothing_is_used_before_it_is_flushed, change);

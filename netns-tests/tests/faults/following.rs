@@ -6,9 +6,9 @@ use std::os::unix::net::UnixDatagram;
 use std::process::Stdio;
 use std::sync::Barrier;
 use std::thread;
-use std::time::{Duration, SystemTime};
 
 use cni_shim_lab::{Attachment, Test, files, sh};
+use serde_json::Value;
 
 use crate::support::{NAMES, Scene, read_line, shell, write_plugin};
 
@@ -32,7 +32,10 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_rollback_undoes_an_upgrade_that_came_after_a_broken_file),
         Test::new(a_file_keeps_a_name_that_k3s_starts_to_bundle),
         Test::new(no_follow_leaves_it_to_sync),
-        Test::new(a_call_adopts_and_replaces_nothing),
+        Test::new(no_follow_holds_against_heal).in_node(),
+        Test::new(the_remedy_for_a_link_of_a_new_name_works).in_node(),
+        Test::new(a_name_that_k3s_dropped_is_given_no_empty_remedy),
+        Test::new(a_call_adopts_a_file_before_it_follows),
         Test::new(a_release_that_others_can_write_is_not_run_unasked),
     ]
 }
@@ -128,8 +131,12 @@ fn upgrade_badly(scene: &Scene, script: &str) {
 }
 
 fn age_the_failure(scene: &Scene, seconds: u64) {
-    let mark = File::open(scene.store("sync-failure")).unwrap();
-    mark.set_modified(SystemTime::now() - Duration::from_secs(seconds)).unwrap();
+    let path = scene.store("sync-attempt");
+    let Ok(mut attempt) = serde_json::from_slice::<Value>(&fs::read(&path).unwrap()) else {
+        return;
+    };
+    attempt["time"] = sh(format!("date -u -d '{seconds} seconds ago' +%FT%TZ")).into();
+    fs::write(path, format!("{:4096}", attempt.to_string())).unwrap();
 }
 
 fn a_failed_sync_is_retried_at_most_once_a_minute() {
@@ -283,7 +290,7 @@ fn a_file_keeps_a_name_that_k3s_starts_to_bundle() {
     scene.k3s().upgrade(&scene.release("b", &["bridge", "portmap", "tuning"])).unwrap();
     scene.assert_follows("k3s@b");
     scene.run(["rollback", "1"]);
-    assert!(files::same_content(scene.top("tuning"), scene.program("mine")));
+    scene.assert_serving(&["tuning"], "mine");
 }
 
 fn no_follow_leaves_it_to_sync() {
@@ -301,14 +308,40 @@ fn no_follow_leaves_it_to_sync() {
     scene.assert_follows("k3s@d");
 }
 
-fn a_call_adopts_and_replaces_nothing() {
+fn no_follow_holds_against_heal() {
+    let scene = Scene::bare_k3s();
+    scene.run(["install", "--no-follow"]);
+    scene.upgrade_k3s("b");
+    scene.run(["heal"]);
+    assert_new_pods_get(&scene, "k3s@a");
+}
+
+fn the_remedy_for_a_link_of_a_new_name_works() {
+    let scene = Scene::bare_k3s();
+    scene.run(["install", "--no-follow"]);
+    scene.k3s().upgrade(&scene.release("b", &["bridge", "portmap", "tuning"])).unwrap();
+    assert!(scene.try_run(["doctor"]).says("`cni-shim adopt tuning`"));
+    scene.run(["adopt", "tuning"]);
+    assert!(!scene.try_run(["doctor"]).says("link-absolute"));
+    scene.assert_serving(&["tuning"], "k3s@b");
+    scene.assert_serving(&NAMES, "k3s@a");
+}
+
+fn a_name_that_k3s_dropped_is_given_no_empty_remedy() {
+    let scene = Scene::bare_k3s();
+    scene.k3s().upgrade(&scene.release("b", &["bridge"])).unwrap();
+    let output = scene.run(["install"]);
+    assert!(output.says("the earlier release") && !output.says("--only"), "{output:?}");
+    scene.assert_serving(&["portmap"], "k3s@a");
+}
+
+fn a_call_adopts_a_file_before_it_follows() {
     let scene = Scene::with_k3s();
     write_plugin(scene.top("portmap"), "installer@1");
     scene.upgrade_k3s("b");
     scene.assert_follows("k3s@b");
-    assert!(files::same_content(scene.top("portmap"), scene.program("installer@1")));
+    assert_eq!(scene.generations(), [1, 2, 3]);
 
-    scene.run(["sync"]);
     scene.upgrade_k3s("c");
     scene.assert_follows("k3s@c");
     assert_eq!(scene.status_of("plugins", "portmap")["entry"], "ok");

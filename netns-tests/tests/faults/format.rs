@@ -47,7 +47,8 @@ fn format_1_is_listed_and_changed() {
     );
     assert_eq!(column(&scene.json(["history"])["generations"], "parent"), json!([null, 1, 2]));
     assert_eq!(column(&scene.json(["attachments"])["attachments"], "pod"), json!(["default/web"]));
-    assert_eq!(scene.json(["install"])["changed"], false, "nothing is taken for damage");
+    assert_eq!(scene.json(["install"])["repaired"], json!([]), "nothing is taken for damage");
+    assert_eq!(scene.json(["install"])["changed"], false);
 
     scene.run(["rollback"]);
     scene.assert_serving(&NAMES, "core@2");

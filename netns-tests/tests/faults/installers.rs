@@ -10,7 +10,8 @@ use crate::support::{NAMES, Scene, read_line, shell, write_plugin};
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
-        Test::new(a_dropped_in_file_is_left_alone_until_it_is_named),
+        Test::new(an_unknown_file_is_left_alone_until_it_is_named),
+        Test::new(a_known_plugin_is_adopted_whenever_it_arrives),
         Test::new(a_restarted_installer_makes_no_new_generation),
         Test::new(temporary_files_are_never_taken),
         Test::new(a_file_that_is_being_written_is_never_taken),
@@ -98,21 +99,27 @@ fn harms_no_other_name_during_calls_and_changes(method: Method) {
     scene.assert_serving(&["multus"], "multus@12");
 }
 
-fn a_dropped_in_file_is_left_alone_until_it_is_named() {
+fn an_unknown_file_is_left_alone_until_it_is_named() {
     let scene = Scene::with_k3s();
-    write_plugin(scene.top("multus"), "multus@1");
     write_plugin(scene.top("own-plugin"), "own@1");
     scene.upgrade_k3s("b");
     for command in ["sync", "install", "prune", "rollback"] {
         scene.run([command]);
-        assert!(files::same_content(scene.top("multus"), scene.program("multus@1")), "{command}");
+        assert!(files::same_content(scene.top("own-plugin"), scene.program("own@1")), "{command}");
     }
-    assert_eq!(scene.status_of("foreign", "multus")["unfinished"], false);
+    assert_eq!(scene.status_of("foreign", "own-plugin")["unfinished"], false);
 
     scene.run(["adopt", "own-plugin"]);
     assert_eq!(scene.json(["adopt", "own-plugin"])["changed"], false);
     assert_eq!(scene.status_of("plugins", "own-plugin")["entry"], "ok");
     scene.assert_serving(&["own-plugin"], "own@1");
+}
+
+fn a_known_plugin_is_adopted_whenever_it_arrives() {
+    let scene = Scene::with_k3s();
+    write_plugin(scene.top("multus"), "multus@1");
+    scene.run(["sync"]);
+    assert_eq!(scene.status_of("plugins", "multus")["origin"], "installer");
 
     scene.put("multus@2", &["multus"]);
     scene.assert_serving(&["multus"], "multus@2");
@@ -176,7 +183,7 @@ fn a_file_that_is_being_written_is_never_taken() {
         assert!(scene.run(["sync"]).says("still being written"));
         scene.try_run(["rollback"]).fails_with("still being written");
     });
-    assert_eq!(scene.generations(), [1]);
+    assert_eq!(scene.generations(), [1, 2], "multus was adopted once it was whole");
     scene.assert_serving(&["multus"], "multus@1");
     scene.assert_serving(&["bridge"], "core@2");
 }

@@ -60,7 +60,7 @@ pub const CHANGES: [Change; 9] = [
         write_plugin(scene.top("portmap"), "installer@1");
         scene
     }),
-    Change::new("unadopt", "rollback 1", || {
+    Change::new("add_on", "rollback 1", || {
         let scene = Scene::with(&["core@1"]);
         write_plugin(scene.top("multus"), "multus@1");
         scene.run(["adopt", "multus"]);

@@ -73,7 +73,7 @@ fn a_file_stays_if_it_is_slow_once() {
 fn a_plugin_that_fails_once_is_adopted() {
     let scene = Scene::with(&["core@1"]);
     overwrite_with_mishap(&scene, "echo 'failed to create new OS thread' >&2; exit 2");
-    scene.run(["sync"]);
+    scene.run(["adopt", "portmap"]);
     assert_eq!(scene.status_of("plugins", "portmap")["entry"], "ok");
     scene.assert_serving(&["portmap"], "installer@1");
 }

@@ -10,10 +10,12 @@ mod format;
 mod installers;
 mod interruptions;
 mod judging;
-mod last_release;
+mod layers;
 mod load;
+mod migration;
 mod model;
 mod prune;
+mod relocation;
 mod repair;
 mod support;
 mod takeover;
@@ -41,8 +43,10 @@ fn main() -> ExitCode {
         format::tests(),
         installers::tests(),
         judging::tests(),
-        last_release::tests(),
+        layers::tests(),
+        migration::tests(),
         prune::tests(),
+        relocation::tests(),
         repair::tests(),
         takeover::tests(),
         trust::tests(),

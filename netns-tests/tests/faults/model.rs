@@ -17,6 +17,9 @@ const BUNDLES: [(&str, &[&str]); 5] = [
     ("mine@1", &["portmap", "tuning"]),
     ("mine@2", &["tuning"]),
 ];
+/// With no network to try them on, builds would otherwise be untried, and keep more generations.
+/// `prune` has no such flag, so it runs only while there is no file to adopt.
+const NO_TRIAL: &str = "--no-trial";
 const PODS: [&str; 4] = ["a", "b", "c", "d"];
 
 pub fn tests() -> Vec<Test> {
@@ -56,6 +59,8 @@ struct Model {
     /// The entries that each pod's ADD went through.
     passed: BTreeMap<&'static str, BTreeSet<&'static str>>,
     foreign: BTreeMap<&'static str, String>,
+    /// The names that an installer has written, which no rollback drops.
+    add_ons: BTreeSet<&'static str>,
     entries: BTreeSet<&'static str>,
 }
 
@@ -69,11 +74,23 @@ impl Model {
     }
 
     fn advance(&mut self, table: Table) {
+        self.advance_from(Some(self.active()), table);
+    }
+
+    fn advance_from(&mut self, parent: Option<u64>, table: Table) {
         if table != self.table() {
             let number = self.history.iter().max().unwrap() + 1;
-            self.generations.insert(number, (table, Some(self.active())));
+            self.generations.insert(number, (table, parent));
             self.history.push(number);
         }
+    }
+
+    /// The table after a rollback to `goal`.
+    fn restored(&self, goal: u64) -> Option<Table> {
+        let mut table = self.table();
+        table.retain(|name, _| self.add_ons.contains(name));
+        table.extend(self.generations.get(&goal)?.0.clone());
+        Some(table)
     }
 
     /// The model after a changing command, or `None` if that is refused.
@@ -82,6 +99,7 @@ impl Model {
         let adopted = std::mem::take(&mut self.foreign);
         table.extend(adopted.iter().map(|(name, label)| (*name, (label.clone(), false))));
         self.advance(table.clone());
+        self.add_ons.extend(adopted.keys());
         // A pod that an adopted file may have set up moves, if that changes no build which it ran.
         let active = self.active();
         for (pod, (number, _)) in &mut self.pods {
@@ -111,11 +129,20 @@ impl Model {
                 self.advance(table);
             }
             Step::Rollback(target) => {
-                let target = target.or(self.generations[&self.active()].1);
-                self.history.push(target.filter(|target| retained.contains_key(target))?);
+                let mut goal = target.or(self.generations[&active].1)?;
+                while target.is_none() && self.restored(goal)? == table {
+                    goal = self.generations[&goal].1?;
+                }
+                let (table, (own, parent)) = (self.restored(goal)?, retained.get(&goal)?);
+                if table == *own {
+                    self.history.push(goal);
+                } else {
+                    self.advance_from(*parent, table);
+                }
             }
             Step::Remove(name) => {
                 table.remove(name);
+                self.add_ons.remove(name);
                 self.advance(table);
             }
             Step::Sync => self.entries.extend(self.held_names()),
@@ -190,7 +217,7 @@ impl Random {
             3..5 => Step::Use(self.below(BUNDLES.len())),
             5..7 => Step::Rollback(None),
             7 => Step::Rollback(Some(self.pick(&model.history))),
-            8 => Step::Prune(self.below(3)),
+            8 if model.foreign.is_empty() => Step::Prune(self.below(3)),
             9 => Step::Sync,
             10 => self.pick(&[Step::Release, Step::FiveMinutesPass, Step::FiveMinutesPass]),
             11 if is_in_table(name) => Step::Remove(name),
@@ -208,16 +235,16 @@ fn arguments(scene: &Scene, step: Step) -> Vec<String> {
         Step::Install(index) => {
             let (bundle, names) = BUNDLES[index];
             let source = scene.source(bundle, names).display().to_string();
-            return vec!["install".into(), source, format!("--as={bundle}")];
+            return vec!["install".into(), source, format!("--as={bundle}"), NO_TRIAL.into()];
         }
         Step::Use(index) => format!("use {}", BUNDLES[index].0),
         Step::Rollback(None) => "rollback".into(),
         Step::Rollback(Some(number)) => format!("rollback {number}"),
         Step::Remove(name) => format!("remove {name}"),
-        Step::Prune(keep) => format!("prune --keep {keep}"),
+        Step::Prune(keep) => return vec!["prune".into(), format!("--keep={keep}")],
         _ => "sync".into(),
     };
-    words.split(' ').map(String::from).collect()
+    words.split(' ').chain([NO_TRIAL]).map(String::from).collect()
 }
 
 fn agrees_with_the_seed(seed: u64) {
@@ -226,6 +253,7 @@ fn agrees_with_the_seed(seed: u64) {
     scene.run(["install"]);
     let original = Table::from([("bridge", ("core@0".into(), false))]);
     let mut model = Model { history: vec![1], entries: ["bridge"].into(), ..Model::default() };
+    model.add_ons.insert("bridge");
     model.generations.insert(1, (original, None));
 
     for index in 0..STEPS {
@@ -239,7 +267,7 @@ fn agrees_with_the_seed(seed: u64) {
                 continue;
             }
             Step::Overwrite(name) => {
-                let label = format!("core@installer{index}");
+                let label = format!("installer{index}");
                 write_plugin(scene.top(name), &label);
                 model.foreign.insert(name, label);
             }

@@ -71,8 +71,10 @@ fn links_between_plugins_are_taken_over() {
     write_plugin(scene.top("calico"), "calico@1");
     symlink("calico", scene.top("calico-ipam")).unwrap();
     symlink(scene.program("elsewhere"), scene.top("bridge")).unwrap();
-    let output = scene.run(["install"]);
-    assert!(output.says("link bridge is kept as a copy") && !output.says("link calico-ipam"));
+    scene.run(["install"]);
+    let origins =
+        ["bridge", "calico-ipam"].map(|it| scene.status_of("plugins", it)["origin"].take());
+    assert_eq!(origins, ["link", "installer"]);
 
     fs::remove_file(scene.program("elsewhere")).unwrap();
     scene.put("calico@2", &["calico"]);

@@ -38,7 +38,7 @@ fn modes_do_not_depend_on_the_umask(mask: u32) {
         shell(r#"chmod 4777 "$1""#, &[&source.join("multus")]);
         with_umask(mask, scene.command(["install"])).arg(source).run().ok();
         // Whatever a call can make, it has to.
-        for name in ["tally", "sync-lock", "sync-failure"] {
+        for name in ["tally", "sync-lock", "sync-attempt"] {
             fs::remove_file(scene.store(name)).unwrap();
         }
         scene.upgrade_k3s("b");

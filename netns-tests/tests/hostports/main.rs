@@ -7,10 +7,10 @@ mod contention;
 mod differences;
 mod exposure;
 mod kernels;
-mod last_release;
 mod masquerade;
 mod matrix;
 mod neighbours;
+mod old_table;
 mod ownership;
 mod requests;
 mod sctp;
@@ -29,7 +29,7 @@ fn main() -> ExitCode {
         switching::tests(),
         addresses::tests(),
         contention::tests(),
-        last_release::tests(),
+        old_table::tests(),
         kernels::tests(),
     ])
 }

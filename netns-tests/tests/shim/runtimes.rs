@@ -60,6 +60,7 @@ fn managed() -> StableDir {
     let plugins = Plugins19.path();
     dir.run([
         "install",
+        "--no-trial",
         plugins.to_str().unwrap(),
         "--only=bandwidth,bridge,host-local,loopback,portmap",
     ]);

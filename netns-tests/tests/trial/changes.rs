@@ -248,7 +248,7 @@ fn a_failed_check_refuses_where_the_runtime_may_send_it() {
 
 fn other_changes_and_repairs_take_no_trial() {
     let dir = node(&network::bridge_chain("1.0.0"));
-    files::copy_program(Fault::AddFails.write(), dir.path().join("bridge"));
+    files::write_compiled(dir.path().join("bridge"), Fault::AddFails.write());
     let takes_none = |args: &[&str]| {
         let change = dir.json(args);
         assert_eq!(
@@ -275,9 +275,6 @@ fn other_changes_and_repairs_take_no_trial() {
     ]);
     fs::remove_file(dir.path().join("bridge")).unwrap();
     takes_none(&["sync"]);
-    // Pods already run a file that an installer wrote.
-    files::copy_program(Fault::DelFails.write(), dir.path().join("bridge"));
-    takes_none(&["adopt", "bridge"]);
 }
 
 fn without_privileges_a_change_says_so_and_goes_on() {

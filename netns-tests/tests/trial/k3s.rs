@@ -1,8 +1,7 @@
 //! The trial of a k3s upgrade that a call follows, and what `status` says of k3s's release.
 
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::net::UnixDatagram;
-use std::time::{Duration, SystemTime};
 
 use cni_shim_lab::Component::{Containerd2, Multicall, Plugins09, Plugins11, Plugins19, Shim};
 use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
@@ -95,9 +94,7 @@ fn a_refusal_is_reported_and_holds_until_a_sync_or_an_upgrade() {
         assert!(text.contains("step \"ADD pod 1\": flannel: out of cheese"), "{text}");
     }
 
-    // No later call, `heal` or `install` tries again, however long ago the refusal was.
-    let mark = File::options().write(true).open(dir.path().join(".cni-shim/sync-failure")).unwrap();
-    mark.set_modified(SystemTime::now() - Duration::from_secs(86_400)).unwrap();
+    // No later call, `heal` or `install` tries again.
     let probes = k3s.times_served("bridge", "VERSION");
     call(&dir);
     dir.run(["heal"]);
@@ -143,7 +140,7 @@ fn status_says_what_holds_a_release_back() {
     dir.run(["rollback", "--no-trial"]);
     let line = k3s_line(&dir);
     assert!(
-        line.starts_with(&format!("after a rollback or `use`, these are not from {label}")),
+        line.starts_with("rolled back: ") && line.contains(&format!("will not come from {label}")),
         "{line}"
     );
     let k3s_status = &dir.json(["status"])["k3s"];

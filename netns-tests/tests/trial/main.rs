@@ -1,5 +1,6 @@
 //! The trial: `cni-shim test`, and the trial that every change takes.
 
+mod arrivals;
 mod changes;
 mod command;
 mod configs;
@@ -14,6 +15,7 @@ fn main() -> ExitCode {
     cni_shim_lab::run([
         command::tests(),
         changes::tests(),
+        arrivals::tests(),
         k3s::tests(),
         isolation::tests(),
         real_plugins::tests(),

@@ -1,24 +1,14 @@
 //! Observes the runtime and its network configurations.
 
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use crate::change::request::{Options, Request};
 use crate::change::snapshot::Snapshot;
-use crate::change::{Options, Request};
 use crate::netconf;
-use crate::node::{self, Runtime, libcni};
+use crate::node::{self, libcni};
 use crate::pods;
-use crate::store::State;
 use crate::trial::Subjects;
-
-/// The directory of network configurations: the one given, remembered, or used by the runtime.
-pub fn conf_dir(
-    given: Option<&PathBuf>,
-    state: &State,
-    runtime: Option<&Runtime>,
-) -> Option<PathBuf> {
-    given.or(state.conf_dir.as_ref()).or(runtime.map(|runtime| &runtime.conf_dir)).cloned()
-}
 
 pub fn read(options: &Options, request: &Request, snapshot: &mut Snapshot) {
     let Snapshot { dir: stable, store, configurations, warnings, .. } = snapshot;
@@ -30,7 +20,7 @@ pub fn read(options: &Options, request: &Request, snapshot: &mut Snapshot) {
     }
 
     configurations.given_dir = options.conf_dir.clone();
-    configurations.dir = conf_dir(options.conf_dir.as_ref(), &store.state, runtime);
+    configurations.dir = store.state.conf_dir(options.conf_dir.as_ref(), runtime);
     let Some(dir) = &configurations.dir else { return };
     let unchecked = |path: &Path, why: String| format!("{} is not checked: {why}", path.display());
     let files = netconf::read_dir(dir, stable, runtime).unwrap_or_else(|error| {

@@ -1,22 +1,24 @@
 //! Observes what stands at each name in the stable directory, and judges the foreign files.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::thread;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::Result;
 
-use crate::change::Request;
-use crate::change::snapshot::{File, Loose, Occupant, Snapshot, Verdict};
+use crate::change::request::{Request, Trigger};
+use crate::change::snapshot::{Occupant, Snapshot};
 use crate::change::workspace::Workspace;
-use crate::names::{Digest, PluginName, Time};
-use crate::source::{self, Skipped, Stage, label};
+use crate::names::{PluginName, Time};
+use crate::node::memo::Memo;
+use crate::node::stamp::Stamp;
+use crate::source::foreign::{File, Verdict, hash, judge, judge_in_place};
+use crate::source::{Skipped, Stage};
 use crate::store::top::{Found, Kind};
-use crate::store::{self, Row, Store, disk};
-use crate::verify::Inconclusive;
-use crate::{catalog, k3s, os};
+use crate::store::{Origin, Store, place};
+use crate::{catalog, executable, k3s, os};
 
 /// How long a file that was just changed is given to become a plugin, as by a late `chmod`.
 const SETTLING: Duration = Duration::from_millis(500);
@@ -55,112 +57,129 @@ fn occupant(dir: &Path, name: &PluginName, found: Found) -> Occupant {
         Kind::Foreign => Occupant::File(File {
             verdict: Verdict::NotAsked,
             digest: None,
-            link: path.canonicalize().ok().filter(|target| !target.starts_with(dir)),
+            link: way_out(dir, &path),
+            is_script: executable::is_script(&path),
         }),
     }
 }
 
-/// Judges the foreign files at `names`, and those that a takeover would take.
+/// The first path outside `dir` that the link at `path` leads to. Later links stay unresolved, since
+/// a package may be upgraded by moving one of them.
+fn way_out(dir: &Path, path: &Path) -> Option<PathBuf> {
+    const LINKS_MAX: usize = 40;
+    let next = |path: &PathBuf| Some(path.parent()?.join(fs::read_link(path).ok()?));
+    let is_outside = |path: &PathBuf| path.parent().is_some_and(|it| os::real_path(it) != dir);
+    let path = std::iter::successors(Some(path.into()), next).take(LINKS_MAX).find(is_outside)?;
+    path.to_str().is_some().then_some(path)
+}
+
+/// Judges the foreign files that could become builds: those of known plugins, and those at names
+/// that a bundle has or the request gives.
 pub fn judge_all(
     store: &Store,
     request: &Request,
     workspace: &mut Workspace,
-    names: &BTreeSet<PluginName>,
     snapshot: &mut Snapshot,
 ) -> Result<()> {
-    let is_takeover = request.takes_over() && !snapshot.store.state.is_managed();
-    let selection = snapshot.configurations.takeover_selection(request);
-    let table = snapshot.store.table().ok();
+    let (selection, stored) = (snapshot.selection(request), &snapshot.store);
+    let table = stored.table().unwrap_or_default();
+    let adopts = request.edits_layers() && (stored.state.is_managed() || request.takes_over());
+    let is_unattended = matches!(request, Request::Sync(Trigger::Heal | Trigger::Call));
+    // These two are the cures for a full disk, so they must work on one.
+    let is_cramped = snapshot.is_disk_full
+        && matches!(request, Request::Rollback { .. } | Request::Prune { .. });
     for (name, occupant) in &mut snapshot.occupants {
         let Occupant::File(file) = occupant else { continue };
-        let is_concerned = names.contains(name) || is_takeover && selection.takes(name.as_str());
-        if !is_concerned || catalog::is_watched(name.as_str()) {
-            continue;
-        }
-        let (path, row) = (store.dir().join(name), table.and_then(|table| table.get(name)));
-        if matches!(request, Request::FollowK3s | Request::Trace(_) | Request::Release(_)) {
-            // These adopt nothing. A new generation only notes which files it left in place.
-            file.digest = request.is_on_call().then(|| hash(&path)).flatten();
+        let (path, row) = (store.dir().join(name), table.get(name));
+        let is_named = stored.bundles.values().any(|it| it.builds.contains_key(name))
+            || snapshot.offers.iter().any(|it| it.builds.contains_key(name))
+            || matches!(request, Request::Adopt(names) if names.contains(name));
+        // Nobody watches `heal`, so it must not run a new file that a user could have planted.
+        let is_known = selection.takes(name.as_str())
+            && (!file.is_script || selection.all || !selection.only.is_empty())
+            && !(is_unattended && place::exposure(&path).is_some());
+        let is_due = adopts && (row.is_some() || is_named && !is_unattended || is_known)
+            || row.is_some() && matches!(request, Request::Uninstall);
+        if !is_due || catalog::is_watched(name.as_str()) {
             continue;
         }
 
         let mut look = || {
             workspace.found.insert(name.clone(), store.top().look(name));
-            judge(&mut workspace.stage, name, &path, row)
+            match is_cramped {
+                true => Ok(judge_in_place(&path, row)),
+                false => judge(&mut workspace.stage, name, &path, row),
+            }
         };
-        let mut verdict = look();
+        let mut judged = look();
         // One failure is no proof: the plugin may have been short of memory or threads.
-        if matches!(verdict, Ok(Verdict::Broken(_) | Verdict::BeingWritten)) {
+        if !judged.iter().all(|it| matches!(it.verdict, Verdict::Plugin(_) | Verdict::Unjudged(_)))
+        {
             if is_fresh(&path) {
                 thread::sleep(SETTLING);
             }
-            verdict = look();
+            judged = look();
         }
-        file.verdict = match verdict {
-            // `prune` is the cure for a full disk, so it must work on one.
-            Err(error) if disk::is_full(&error) && matches!(request, Request::Prune { .. }) => {
-                snapshot.is_disk_full = true;
-                continue;
-            }
-            // An installer has put something else there since the directory was listed.
-            _ if workspace.found[name].kind != Kind::Foreign => Verdict::BeingWritten,
-            Ok(Verdict::Broken(_)) if !workspace.found[name].is_still(&path) => {
-                Verdict::BeingWritten
-            }
-            verdict => verdict?,
-        };
-        file.digest = match &file.verdict {
-            Verdict::Plugin(plugin) => Some(plugin.build.digest.clone()),
-            _ => hash(&path),
-        };
+        // An installer may have put something else there since the directory was listed.
+        let found = workspace.found[name];
+        let is_broken = judged.iter().any(|it| matches!(it.verdict, Verdict::Broken(_)));
+        if found.kind != Kind::Foreign || is_broken && !found.is_still(&path) {
+            file.verdict = Verdict::BeingWritten;
+        } else {
+            *file = File { link: way_out(store.dir(), &path), ..judged? };
+        }
     }
     Ok(())
 }
 
-fn hash(path: &Path) -> Option<Digest> {
-    path.metadata().ok().filter(|metadata| metadata.len() <= source::PLUGIN_MAX)?;
-    store::hash_file(path).ok()
+/// Judges the files of packages that have changed since they were last offered.
+pub fn read_packages(request: &Request, stage: &mut Stage, snapshot: &mut Snapshot) -> Result<()> {
+    for (name, offered) in snapshot.store.state.offered.files.iter() {
+        let is_due = request.is_thorough() && snapshot.occupant(name).file().is_none();
+        let Some(path) = offered.link.as_ref().filter(|it| is_due && it.exists()) else { continue };
+        let question = format!("{path:?} at {:?}", Stamp::of(path));
+        let memo = Memo { name: format!("package-{name}"), question };
+        let digest = memo.recall().or_else(|| hash(path).inspect(|digest| memo.keep(digest)));
+        if digest == offered.sha256 {
+            continue;
+        }
+        match judge(stage, name, path, None)? {
+            file if file.build().is_some() => {
+                snapshot.packages.insert(name.clone(), File { link: Some(path.clone()), ..file });
+            }
+            File { verdict, .. } => {
+                snapshot.warnings.push(format!("{} is not followed: {verdict}", path.display()));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// For each name of the node layer, the file of k3s or its package that is identical to its build.
+pub fn originals(snapshot: &Snapshot) -> BTreeMap<PluginName, PathBuf> {
+    let (stored, mut digests) = (&snapshot.store, BTreeMap::new());
+    let layers = stored.active().ok().flatten().map(|active| &active.layers);
+    let original = |name: &PluginName| {
+        let wish = layers?.top(name)?;
+        let paths: Vec<PathBuf> = match wish.origin {
+            Origin::Link => Vec::from_iter(stored.state.offered.files.get(name)?.link.clone()),
+            Origin::K3s if snapshot.k3s.plugins.contains(name) => {
+                let source =
+                    stored.bundles.get(&wish.row.bundle).map(|it| it.source.clone().into());
+                let bins = snapshot.k3s.release.iter().map(|it| it.bin.clone()).chain(source);
+                bins.map(|bin| bin.join(k3s::MULTICALL)).collect()
+            }
+            _ => return None,
+        };
+        let path = paths.into_iter().find(|path| {
+            let digest = digests.entry(path.clone()).or_insert_with(|| hash(path));
+            digest.as_ref() == Some(&wish.row.build.digest)
+        });
+        Some((name.clone(), path?))
+    };
+    layers.into_iter().flat_map(|layers| layers.names()).filter_map(original).collect()
 }
 
 fn is_fresh(path: &Path) -> bool {
     path.metadata().is_ok_and(|it| Time::now().0.abs_diff(it.ctime().cast_unsigned()) <= 1)
-}
-
-/// Stages and verifies a file as the plugin `name`. An error, such as a full disk, says nothing
-/// about the file, and ends the change.
-pub fn judge(
-    stage: &mut Stage,
-    name: &PluginName,
-    path: &Path,
-    row: Option<&Row>,
-) -> Result<Verdict> {
-    if os::is_being_written(path) {
-        return Ok(Verdict::BeingWritten);
-    }
-    let stamp = || path.metadata().ok().as_ref().map(store::top::Stamp::of);
-    let (before, size) = (stamp(), path.metadata().map_or(0, |metadata| metadata.len()));
-    let obstacle = source::obstacle(path).or(match () {
-        () if source::is_temporary(name.as_str()) => {
-            Some("it has the name of an installer's temporary file")
-        }
-        () if size > source::PLUGIN_MAX => Some("it is over the limit of 512 MiB for a plugin"),
-        () => None,
-    });
-    if let Some(obstacle) = obstacle {
-        return Ok(Verdict::Broken(obstacle.into()));
-    }
-    let blob = match stage.add_file(path) {
-        Err(_) if before.is_none() || stamp() != before => return Ok(Verdict::BeingWritten),
-        blob => blob?,
-    };
-    if let Some(row) = row.filter(|row| row.build.digest == blob.digest) {
-        return Ok(Verdict::Plugin(Loose { build: row.build.clone(), version: None }));
-    }
-    Ok(match stage.verify(name, &blob)? {
-        Ok(build) => {
-            Verdict::Plugin(Loose { version: label::banner_version(stage, name, &build), build })
-        }
-        Err(error) if error.is::<Inconclusive>() => Verdict::Unjudged(format!("{error:#}")),
-        Err(error) => Verdict::Broken(format!("{error:#}")),
-    })
 }

@@ -1,28 +1,29 @@
 //! Reads the disk and runs plugins, to make a [`Snapshot`]. It writes only in the staging area.
 //!
-//! The request decides how closely things are looked at, since hashing a build takes time and
-//! judging a file runs it as root.
+//! Judging a file runs it as root, so only files that are known or named are judged.
 
 mod configurations;
 mod files;
 mod k3s;
 mod stored;
 mod user;
+mod versions;
 
 use std::collections::BTreeSet;
 use std::fs::File;
 
 use anyhow::Result;
 
-pub use self::configurations::conf_dir;
-use super::snapshot::{Extent, Occupant, Offer, Program, Snapshot};
-use super::workspace::{self, Workspace};
-use super::{Import, Options, Request};
-use crate::names::{Generation, PluginName, Time};
+use super::request::{Options, Request};
+use super::snapshot::{Occupant, Program, Snapshot};
+use super::workspace::Workspace;
+use crate::names::{Generation, Time};
+use crate::node::libcni;
 use crate::pods::Pods;
-use crate::source::{Selection, Stage};
+use crate::relocation::Relocation;
+use crate::source::Selection;
 use crate::store::attachments::Attachment;
-use crate::store::{Store, disk, program};
+use crate::store::{Store, disk, place, program};
 
 /// The most generations that one change prunes, since each takes an open file.
 const PRUNED_MAX: usize = 512;
@@ -34,17 +35,24 @@ pub fn snapshot(
 ) -> Result<Snapshot> {
     let store = &options.store;
     if !workspace.is_open() {
-        return Ok(Snapshot::empty(store.dir().into(), Time::now()));
+        return Ok(Snapshot { dir: store.dir().into(), ..Snapshot::default() });
     }
+    let may_move = request.edits_layers() && !workspace.is_disk_full;
+    let relocation = may_move.then(|| Relocation::of(store)).flatten();
+    let moved_from = relocation.filter(|it| it.to.dir() == store.dir()).map(|it| it.from);
+    let attachments = attachments(moved_from.as_ref().unwrap_or(store), request);
     let mut snapshot = Snapshot {
+        dir: store.dir().into(),
+        now: Time::now(),
         user: user::read(request),
-        store: stored::read(store, request)?,
-        attachments: attachments(store, request).map_err(|error| disk::explain(&error)),
-        is_disk_full: store.is_disk_full(),
-        warnings: Vec::from_iter(workspace::exposure(store.dir())),
-        ..Snapshot::empty(store.dir().into(), Time::now())
+        store: stored::read(store, moved_from)?,
+        attachments_error: attachments.as_ref().err().map(disk::explain),
+        attachments: attachments.unwrap_or_default(),
+        is_disk_full: workspace.is_disk_full,
+        warnings: Vec::from_iter(place::exposure(store.dir())),
+        ..Snapshot::default()
     };
-    let locked = snapshot.attachments.iter().flatten().filter(|it| it.locked);
+    let locked = snapshot.attachments.iter().filter(|it| it.locked);
     let locked = BTreeSet::from_iter(locked.map(|it| store.lock_warning(&it.container)));
     snapshot.warnings.extend(locked);
     configurations::read(options, request, &mut snapshot);
@@ -57,17 +65,19 @@ pub fn snapshot(
     let known =
         if is_declared { Selection::default() } else { snapshot.configurations.selection() };
     for import in request.imports() {
-        let offer = verify(import, stage, known.clone());
+        let offer = import.verify(stage, known.clone());
         snapshot.offers.push(offer.map_err(|error| import.blame(error))?);
     }
-    snapshot.k3s = k3s::read(options, request, stage, &mut snapshot)?;
-    let names = names_concerned(request, &snapshot);
-    if let Some(k3s) = &mut snapshot.k3s {
-        k3s::find_programs(k3s, &names);
+    k3s::read(store, request, stage, &mut snapshot)?;
+    files::judge_all(store, request, workspace, &mut snapshot)?;
+    files::read_packages(request, &mut workspace.stage, &mut snapshot)?;
+    snapshot.versions = versions::read(store, request, &workspace.stage, &snapshot);
+    if matches!(request, Request::Uninstall) {
+        snapshot.originals = files::originals(&snapshot);
+    } else if request.takes_over() && !snapshot.store.state.is_managed() {
+        let pods = libcni::all().into_iter().map(|cached| cached.pod.container_id);
+        snapshot.running_pods = BTreeSet::from_iter(pods).len();
     }
-    files::judge_all(store, request, workspace, &names, &mut snapshot)?;
-    stored::check_builds(options, request, &mut workspace.stage, &mut snapshot);
-    snapshot.staged = workspace.stage.digests();
     Ok(snapshot)
 }
 
@@ -84,59 +94,16 @@ fn attachments(store: &Store, request: &Request) -> Result<Vec<Attachment>> {
     Ok(all)
 }
 
-/// Stages and verifies the plugins of a source.
-fn verify(import: &Import, stage: &mut Stage, known: Selection) -> Result<Offer> {
-    let Import { source, label, only, all, sha256, .. } = import;
-    let selection = Selection { only: only.clone(), all: *all, ..known };
-    let (builds, skipped) = source.import(stage, &selection, sha256.as_ref())?;
-    Ok(Offer {
-        label: label.clone().map_or_else(|| source.label(stage, &builds), Ok)?,
-        is_label_given: label.is_some(),
-        source: source.lasting_path().into(),
-        archive: source.archive_digest()?,
-        builds,
-        extent: match (only.is_empty(), all) {
-            (false, _) => Extent::Part,
-            (true, false) => Extent::Whole,
-            (true, true) => Extent::All,
-        },
-        skipped,
-    })
-}
-
-/// The names that are in the table, or that the request could bring into it.
-fn names_concerned(request: &Request, snapshot: &Snapshot) -> BTreeSet<PluginName> {
-    let stored = &snapshot.store;
-    let mut names = BTreeSet::from_iter(stored.table().into_iter().flat_map(|it| it.keys()));
-    let upgrade = snapshot.k3s.as_ref().and_then(|k3s| k3s.upgrade.as_ref()?.as_ref().ok());
-    names.extend(upgrade.into_iter().flat_map(|offer| offer.builds.keys()));
-    if let (Request::Apply { .. }, Some(declared)) = (request, &stored.state.declared) {
-        names.extend(declared.rows().map(|(name, _)| name));
-    }
-    match request {
-        Request::Install { activate: false, .. } => {}
-        Request::Use { only, .. } | Request::Adopt(only) if !only.is_empty() => names.extend(only),
-        Request::Use { bundle, .. } => {
-            names.extend(stored.bundles.get(bundle).into_iter().flat_map(|it| it.builds.keys()));
-        }
-        Request::Rollback(named) => {
-            let goal = stored.rollback_goal(*named).and_then(|goal| stored.manifest(goal).ok());
-            names.extend(goal.into_iter().flat_map(|goal| goal.table.keys()));
-        }
-        _ => names.extend(snapshot.offers.iter().flat_map(|offer| offer.builds.keys())),
-    }
-    names.into_iter().cloned().collect()
-}
-
 fn read_program(options: &Options, request: &Request, snapshot: &Snapshot) -> Result<Program> {
     // Comparing the two programs means hashing both, so it is done only where the answer matters.
     let matters = request.upgrades_self()
-        || !request.is_on_call()
-            && snapshot.occupants.values().any(|it| *it == Occupant::OtherEntry);
-    Ok(match program::is_installed(&options.store) {
+        || snapshot.store.needs_migration
+        || snapshot.occupants.values().any(|it| *it == Occupant::OtherEntry);
+    let store = &options.store;
+    Ok(match program::is_installed(store) {
         false => Program::Missing,
-        true if matters && !program::is_same(&options.store, &options.own_path)? => {
-            Program::OtherRelease
+        true if matters && !program::is_same(store, &options.own_path)? => {
+            program::later_version(store).map_or(Program::Replaceable, Program::Later)
         }
         true => Program::Same,
     })
@@ -160,7 +127,7 @@ pub fn shut_out_calls(
         }
     }
     if !generations.is_empty() {
-        snapshot.attachments = Ok(store.attachments()?);
+        snapshot.attachments = store.attachments()?;
     }
     Ok(locks)
 }

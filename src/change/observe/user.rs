@@ -4,7 +4,7 @@ use std::{env, fs};
 
 use nix::unistd::getuid;
 
-use crate::change::Request;
+use crate::change::request::Request;
 use crate::text;
 
 /// For people to read. It is no proof: root can set the variables, and write the log.

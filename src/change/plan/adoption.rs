@@ -1,134 +1,178 @@
 //! Adoption: cni-shim saves every foreign file before an entry replaces it. A working plugin
-//! becomes part of a generation, and any other file goes to the store's `displaced` directory.
+//! becomes a build, and any other file goes to the store's `displaced` directory.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
+use cni_shim_entry::layout::STORE;
 
-use super::{Standing, Target, bundles, declaration};
-use crate::change::snapshot::{File, Snapshot, Verdict};
-use crate::names::PluginName;
+use super::bundles;
+use super::inputs::Inputs;
+use crate::change::request::Request;
+use crate::change::snapshot::Snapshot;
+use crate::change::target::{DesiredFile, Target};
+use crate::names::{BundleId, PluginName};
+use crate::source::Skipped;
+use crate::source::foreign::{File, Verdict};
+use crate::store::{OfferedFile, Origin, Row, Standing};
 use crate::{catalog, text};
 
-/// The names that a request is about to serve from the table, whatever file stands there now.
-#[derive(Default)]
-pub struct Claimed {
-    names: BTreeSet<PluginName>,
-    /// The request is refused if such a file cannot be judged. Otherwise that file stays.
-    is_required: bool,
-    /// Files to leave as they are, though they stand at the table's names.
-    pub left_alone: BTreeSet<PluginName>,
-}
-
-impl Claimed {
-    pub fn none() -> Self {
-        Self::default()
-    }
-
-    pub fn required<'a>(names: impl IntoIterator<Item = &'a PluginName>) -> Self {
-        Self { is_required: true, ..Self::wanted(names) }
-    }
-
-    pub fn wanted<'a>(names: impl IntoIterator<Item = &'a PluginName>) -> Self {
-        Self { names: names.into_iter().cloned().collect(), ..Self::default() }
-    }
-}
-
-/// Plans one generation for the foreign files at the table's names and at the claimed ones.
-/// A file at a declared name is only kept, as a waiting bundle.
-pub fn adopt(snapshot: &Snapshot, target: &mut Target, claimed: &Claimed) -> Result<()> {
-    let (mut adopted, mut shelved) = (BTreeMap::new(), BTreeMap::new());
-    for (name, file) in snapshot.files() {
-        let (row, is_claimed) = (target.timeline.table.get(name), claimed.names.contains(name));
-        let is_settled = target.top.contains_key(name)
-            || claimed.left_alone.contains(name)
-            || catalog::is_watched(name.as_str());
-        if is_settled || row.is_none() && !is_claimed {
-            continue;
-        }
-        let is_pinned = row.is_some() && target.timeline.state.is_pinned(name);
-        let (path, verdict) = (snapshot.dir.join(name), &file.verdict);
-        let path = path.display();
-        match verdict {
-            Verdict::Plugin(plugin) => {
-                if row.is_none_or(|row| row.build.digest != plugin.build.digest) {
-                    if is_pinned { &mut shelved } else { &mut adopted }
-                        .insert(name.clone(), plugin.clone());
-                }
-            }
-            Verdict::Broken(reason) if is_claimed || is_pinned => {
-                target.remarks.warn(format!("{path} is no working plugin: {reason}"));
-            }
-            Verdict::Unjudged(_) if is_claimed && claimed.is_required => {
-                target.objections.push(format!("{path} would be replaced, and {verdict}"));
-            }
-            _ if is_claimed && claimed.is_required => bail!("cannot adopt {path}: {verdict}"),
-            _ => {
-                target.remarks.warn(format!("left {path} as it is: {verdict}"));
-                continue;
-            }
-        }
-        replace_with_entry(target, name, file);
-    }
-    declaration::disown(target, adopted.keys());
-    let claims = bundles::add_loose(snapshot, target, &snapshot.dir, adopted)?;
-    let command = format!("adopt {}", text::list(claims.iter().map(|claim| &claim.bundle)));
-    target.timeline.adopt(command, &claims);
-    for claim in bundles::add_loose(snapshot, target, &snapshot.dir, shelved)? {
-        declaration::shelve(target, &claim);
-    }
+/// Edits the layers for the files of installers, and returns the bundles that it brought in.
+pub fn adopt(
+    inputs: Inputs,
+    target: &mut Target,
+    claimed: &BTreeSet<PluginName>,
+) -> Result<BTreeSet<BundleId>> {
+    let (snapshot, mut taken) = (inputs.snapshot, Vec::new());
     leave_to_installers(snapshot, target);
-    target.baseline = target.timeline.table.clone();
-    Ok(())
+    for (name, file) in snapshot.files() {
+        if gives_way(inputs, target, name, file, claimed.contains(name))? {
+            target.files.insert(name.clone(), DesiredFile::Entry);
+            let source = file.link.as_deref().and_then(Path::parent).unwrap_or(&snapshot.dir);
+            taken.push((source, name, file));
+        }
+    }
+    for (name, (dir, file)) in &snapshot.k3s.stranded {
+        target.remarks.note(format!("found {name} stranded in {}", dir.display()));
+        taken.push((dir, name, file));
+    }
+
+    let files = BTreeMap::from_iter(taken.iter().map(|(_, name, file)| (*name, *file)));
+    let mut adopted = BTreeSet::new();
+    for (name, row) in bundles::add_files(snapshot, target, taken)? {
+        let bundle = row.bundle.clone();
+        adopted.extend(weigh(inputs, target, &name, files[&name], row).then_some(bundle));
+    }
+    Ok(adopted)
 }
 
-pub fn replace_with_entry(target: &mut Target, name: &PluginName, file: &File) {
-    target.top.insert(name.clone(), Standing::Entry);
-    if let (Some(link), Verdict::Plugin(_)) = (&file.link, &file.verdict) {
-        let link = link.display();
-        target
-            .remarks
-            .note(format!("the link {name} is kept as a copy, and no longer follows {link}"));
+/// Whether an entry is to take the place of a file. If not, this says why where that is news.
+fn gives_way(
+    Inputs { snapshot, request, rulings }: Inputs,
+    target: &mut Target,
+    name: &PluginName,
+    file: &File,
+    is_claimed: bool,
+) -> Result<bool> {
+    let (serving, is_takeover) = (target.layers.top(name), !snapshot.store.state.is_managed());
+    let selection = snapshot.selection(request);
+    let (is_served, is_taken) = (serving.is_some(), selection.takes(name.as_str()));
+    let must_go = is_claimed || serving.is_some_and(|it| it.origin == Origin::Declaration);
+    let is_saved = serving.is_some_and(|it| Some(&it.row.build.digest) == file.digest.as_ref());
+    let is_asked = selection.all || selection.is_named(name.as_str());
+    let postponed = file.digest.as_ref().and_then(|digest| rulings.postponed.get(digest));
+    let (path, verdict) = (snapshot.dir.join(name), &file.verdict);
+    let path = path.display();
+
+    let reason = match verdict {
+        _ if catalog::is_watched(name.as_str()) => "its installer watches it".into(),
+        _ if !(is_served || is_claimed || is_taken) => {
+            "it is not a known plugin; if it is a plugin, `cni-shim adopt` takes it".into()
+        }
+        Verdict::NotAsked | Verdict::Plugin(_)
+            if file.is_script && !(must_go || is_asked || is_saved) =>
+        {
+            "it is a script, which may need the files beside it; if it does not, `cni-shim adopt` \
+             takes it"
+                .into()
+        }
+        Verdict::Plugin(_) => match postponed {
+            Some(reason) => reason.clone(),
+            None => return Ok(true),
+        },
+        Verdict::Broken(_) | Verdict::Unsavable(_)
+            if must_go || is_served && matches!(verdict, Verdict::Broken(_)) =>
+        {
+            target.remarks.warn(format!("{path} is set aside in {STORE}/displaced: {verdict}"));
+            return Ok(true);
+        }
+        Verdict::Unjudged(_) if is_claimed => {
+            target.objections.push(format!("{path} would be replaced, and {verdict}"));
+            return Ok(true);
+        }
+        _ if is_claimed => bail!("cannot adopt {path}: {verdict}"),
+        // Generation 1 is made once, so a passing fault must not keep a plugin out of it.
+        Verdict::Unjudged(_) if is_takeover => {
+            target.objections.push(format!("{path} would not be taken over: {verdict}"));
+            verdict.to_string()
+        }
+        _ => verdict.to_string(),
+    };
+    if is_takeover {
+        target.remarks.skipped.push(Skipped { name: name.to_string(), reason });
+    } else if is_served && !catalog::is_watched(name.as_str()) {
+        target.remarks.warn(format!("left {path} as it is: {reason}"));
+        // Once a script has been seen, it is no longer the latest change for `rollback` to undo.
+        if file.is_script && file.digest.is_some() && postponed.is_none() {
+            let seen = target.state.offered.files.entry(name.clone()).or_default();
+            if seen.sha256 != file.digest {
+                *seen = OfferedFile { sha256: file.digest.clone(), ..OfferedFile::default() };
+            }
+        }
     }
+    Ok(false)
+}
+
+/// Gives a file's build its layer, unless a rule is against that. Returns whether it did.
+fn weigh(inputs: Inputs, target: &mut Target, name: &PluginName, file: &File, row: Row) -> bool {
+    let (Inputs { snapshot, request, .. }, Row { bundle, build, .. }) = (inputs, &row);
+    let (sha256, link) = (Some(build.digest.clone()), file.link.clone());
+    let offered = OfferedFile { sha256, bundle: Some(bundle.clone()), link };
+    let is_repeat =
+        target.state.offered.files.insert(name.clone(), offered.clone()) == Some(offered);
+    let is_asked = matches!(request, Request::Adopt(names) if names.contains(name));
+    let stack = target.layers.stack(name);
+    let newer = stack.local.as_ref().filter(|local| {
+        local.origin.is_operator()
+            && snapshot.compare(name, &local.row.build, build) == Some(Ordering::Greater)
+    });
+
+    let Some(serving) = target.layers.top(name).cloned() else {
+        // The file serves pods already, and there is nothing to compare it with or go back to.
+        target.baseline.insert(name.clone(), row.clone());
+        return put(target, name, file, row);
+    };
+    let is_same = serving.row.build.digest == build.digest;
+    let is_declared = serving.origin == Origin::Declaration;
+    let objection = match (target.state.standings.of(name, &build.digest), newer) {
+        _ if is_same && (is_repeat || !is_declared && file.link.is_none()) => return false,
+        _ if is_asked || is_same => None,
+        (Standing::Rejected { reason, .. }, _) => Some(format!("it was rejected: {reason}")),
+        (_, Some(newer)) => Some(format!("it is older than {}", newer.row.bundle)),
+        _ if is_repeat => Some("its installer has brought nothing new".into()),
+        _ => None,
+    };
+    let unused = |why| format!("the file at {name} is kept as {bundle}, and not used: {why}");
+    if let Some(objection) = objection {
+        target.remarks.warn(unused(objection));
+        return false;
+    } else if is_declared && !is_same {
+        target.remarks.note(unused(format!("{name} is declared")));
+    } else if !is_asked {
+        target.arrivals.insert(name.clone(), row.clone());
+    }
+    put(target, name, file, row)
+}
+
+fn put(target: &mut Target, name: &PluginName, file: &File, row: Row) -> bool {
+    target.state.standings.pardon(name, &row.build.digest);
+    target.layers.edit(name, |stack| {
+        stack.local = None;
+        stack.put(if file.link.is_some() { Origin::Link } else { Origin::Installer }, row);
+    });
+    true
 }
 
 /// Some installers watch their file, copy it back when it changes, and delete it when they are
 /// uninstalled. Once one of those has replaced or deleted its entry, the name leaves the table.
 fn leave_to_installers(snapshot: &Snapshot, target: &mut Target) {
-    let mut names = BTreeSet::from_iter(target.timeline.table.keys().cloned());
-    names.retain(|name| {
-        catalog::is_watched(name.as_str()) && !snapshot.occupant(name).is_own_entry()
-    });
-    let command = format!("leave {} to its installer", text::list(&names));
-    target.timeline.remove(command, &names, &BTreeSet::new());
-}
-
-/// `cni-shim adopt`.
-pub fn adopt_named(
-    snapshot: &Snapshot,
-    target: &mut Target,
-    names: &BTreeSet<PluginName>,
-) -> Result<()> {
-    for name in names {
-        let path = snapshot.dir.join(name);
-        let path = path.display();
-        ensure!(
-            !catalog::is_watched(name.as_str()),
-            "cannot adopt {path}: its installer watches it, and would copy it back at once; leave \
-             it to that installer"
-        );
-        match snapshot.occupant(name).file().map(|file| &file.verdict) {
-            Some(Verdict::Plugin(_)) => ensure!(
-                !target.timeline.state.is_pinned(name) || !target.timeline.table.contains_key(name),
-                "cannot adopt {path}: {name} is declared; `cni-shim sync` keeps the file as a \
-                 bundle, which `cni-shim use` activates"
-            ),
-            Some(verdict) => bail!("cannot adopt {path}: {verdict}"),
-            None => ensure!(
-                target.timeline.table.contains_key(name),
-                "there is no foreign file to adopt at {path}; `cni-shim status` lists them"
-            ),
-        }
+    let mut names = BTreeSet::from_iter(target.layers.names().cloned());
+    names.retain(|it| catalog::is_watched(it.as_str()) && !snapshot.occupant(it).is_own_entry());
+    for name in &names {
+        target.layers.edit(name, |stack| *stack = Default::default());
+        target.baseline.remove(name);
     }
-    adopt(snapshot, target, &Claimed::required(names))
+    target.commit(format!("leave {} to its installer", text::list(&names)));
 }

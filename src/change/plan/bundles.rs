@@ -5,16 +5,16 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::Target;
-use super::timeline::Claim;
-use crate::change::snapshot::{Extent, Loose, Offer, Snapshot};
+use crate::change::snapshot::Snapshot;
+use crate::change::target::Target;
 use crate::names::{BundleId, PluginName};
-use crate::source::label;
-use crate::store::{Builds, Bundle};
+use crate::source::foreign::{File, Verdict};
+use crate::source::{Extent, Offer, label};
+use crate::store::{Builds, Bundle, Row, Table};
 
 /// Adds an offer to the store. If a label that was derived already names other content, the
 /// content's hash is added to it.
-pub fn add(snapshot: &Snapshot, target: &mut Target, offer: &Offer) -> Result<Claim> {
+pub fn add(snapshot: &Snapshot, target: &mut Target, offer: &Offer) -> Result<(BundleId, Table)> {
     let fits = |id: &BundleId| target.bundles.get(id).is_none_or(|bundle| fits(bundle, offer));
     let mut id = offer.label.clone();
     if !offer.is_label_given {
@@ -40,34 +40,61 @@ pub fn add(snapshot: &Snapshot, target: &mut Target, offer: &Offer) -> Result<Cl
         bundle.source = offer.source.clone();
     }
     let digest = offer.archive.clone().unwrap_or_else(|| label::content_hash(&offer.builds));
-    target.timeline.sources.insert(id.clone(), digest);
-    let mut builds = offer.builds.clone();
-    for (name, build) in &mut builds {
+    target.author.sources.insert(id.clone(), digest);
+    let mut rows = Table::new();
+    for (name, build) in &offer.builds {
         // The first answer to VERSION stands, so that a repeated install changes nothing.
-        *build = bundle.builds.entry(name.clone()).or_insert_with(|| build.clone()).clone();
-        target.builds.insert((build.digest.clone(), name.clone()));
+        let build = bundle.builds.entry(name.clone()).or_insert_with(|| build.clone());
+        rows.insert(name.clone(), Row::new(name, &id, build));
     }
-    Ok(Claim { bundle: id, builds })
+    Ok((id, rows))
 }
 
-/// Adds loose files from the directory `source`, sorted into bundles.
-pub fn add_loose(
+/// Gives a row to each of `files` that is a working plugin. Each comes with its directory. Those
+/// that no bundle has yet are sorted into new ones.
+pub fn add_files(
     snapshot: &Snapshot,
     target: &mut Target,
-    source: &Path,
-    files: BTreeMap<PluginName, Loose>,
-) -> Result<Vec<Claim>> {
-    let files = files.into_iter().map(|(name, Loose { build, version })| (name, build, version));
-    let offer = |(label, builds): (BundleId, Builds)| Offer {
-        label,
-        is_label_given: false,
-        source: source.to_string_lossy().into(),
-        archive: None,
-        builds,
-        extent: Extent::Whole,
-        skipped: Vec::new(),
-    };
-    label::group(files)?.into_iter().map(|group| add(snapshot, target, &offer(group))).collect()
+    files: Vec<(&Path, &PluginName, &File)>,
+) -> Result<Table> {
+    let (mut rows, mut new) = (Table::new(), BTreeMap::<_, Vec<_>>::new());
+    for (dir, name, file) in files {
+        let Verdict::Plugin(plugin) = &file.verdict else { continue };
+        let offered = target.state.offered.files.get(name).and_then(|it| it.bundle.as_ref());
+        let wished = target.layers.stack(name).wishes().map(|wish| &wish.row.bundle);
+        let stored = offered.into_iter().chain(wished).find_map(|id| {
+            let build = target.bundles.get(id)?.builds.get(name)?;
+            (build.digest == plugin.build.digest).then(|| Row::new(name, id, build))
+        });
+        match stored {
+            Some(row) => drop(rows.insert(name.clone(), row)),
+            None => {
+                let file = (name.clone(), plugin.build.clone(), plugin.version.clone());
+                new.entry(dir).or_default().push(file);
+            }
+        }
+    }
+    for (dir, files) in new {
+        for (label, builds) in label::group(files.into_iter())? {
+            let offer = Offer::new(label, dir.to_string_lossy().into(), builds, Extent::Whole);
+            rows.extend(add(snapshot, target, &offer)?.1);
+        }
+    }
+    Ok(rows)
+}
+
+/// `rows` are a whole version of `bundle`. A name that it lacks keeps its last build, and is marked.
+pub fn mark_carried(target: &mut Target, bundle: &BundleId, rows: &Table) {
+    let lacking = target.layers.names().filter(|name| !rows.contains_key(*name));
+    for name in Vec::from_iter(lacking.cloned()) {
+        target.layers.edit(&name, |stack| {
+            for wish in [&mut stack.local, &mut stack.node].into_iter().flatten() {
+                if wish.row.bundle.name() == bundle.name() {
+                    wish.row.carried = wish.row.bundle != *bundle;
+                }
+            }
+        });
+    }
 }
 
 /// Whether an offer can go into an existing bundle. The names that both have must have the same

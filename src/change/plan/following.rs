@@ -1,76 +1,151 @@
-//! Following k3s's upgrades, and holding a user's choice against them.
+//! The node layer: k3s's release, and the files of packages that links led to.
 
-use std::collections::BTreeMap;
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::adoption::{self, Claimed};
-use super::timeline::Claim;
-use super::{Target, bundles, declaration};
-use crate::change::snapshot::{Offer, Release, Snapshot};
-use crate::names::{BundleId, PluginName};
-use crate::{k3s, text};
+use super::bundles;
+use super::inputs::Inputs;
+use crate::change::snapshot::{Occupant, Snapshot};
+use crate::change::target::Target;
+use crate::names::PluginName;
+use crate::store::{OfferedFile, OfferedRelease, Origin, Row};
+use crate::text;
 
-/// Adopts what installers wrote over entries, and moves to the release that k3s now runs.
-pub fn sync(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
-    if !snapshot.store.state.is_managed() {
-        let dir = snapshot.dir.display();
-        target.remarks.note(format!("{dir} is not managed; `cni-shim install` takes it over"));
-        return Ok(());
-    }
-    let brought = upgrade(snapshot).into_iter().flat_map(|offer| offer.builds.keys());
-    let claimed = Claimed::wanted(target.timeline.table.keys().chain(brought));
-    adoption::adopt(snapshot, target, &claimed)?;
-    follow(snapshot, target)
-}
-
-/// Moves k3s's names to the release that it now runs. Files that were not adopted stay as they are.
-pub fn follow(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
-    let (Some(offer), Some(release)) = (upgrade(snapshot), snapshot.unseen_release()) else {
+/// Moves k3s's names to the release that it now runs.
+pub fn k3s(Inputs { snapshot, request, rulings }: Inputs, target: &mut Target) -> Result<()> {
+    let (Some(release), Some(upgrade)) = (&snapshot.k3s.release, &snapshot.k3s.upgrade) else {
         return Ok(());
     };
-    let Claim { bundle, mut builds } = bundles::add(snapshot, target, offer)?;
-    let mut left = BTreeMap::new();
-    for (name, file) in snapshot.files().filter(|(name, _)| !target.top.contains_key(name)) {
-        if target.timeline.table.contains_key(name) {
-            left.extend(file.digest.clone().map(|digest| (name.clone(), digest)));
-        } else {
-            // A file that stays keeps its name, also if k3s has started to bundle that name.
-            builds.remove(name);
+    let digest = upgrade.iter().flat_map(|it| it.builds.values()).next().map(|it| &it.digest);
+    let postponed = digest.and_then(|digest| rulings.postponed.get(digest));
+    let (Ok(offer), Some(digest), None) = (upgrade, digest, postponed) else {
+        target.remarks.unfollowed = upgrade.as_ref().err().or(postponed).cloned();
+        return Ok(());
+    };
+    let sha256 = Some(digest.clone());
+    target.state.offered.k3s = Some(OfferedRelease { target: release.target.clone(), sha256 });
+    let earlier = target.state.standings.fault_of(digest).filter(|_| !request.retries_release());
+    if let Some(fault) = rulings.fault_of(digest).or(earlier) {
+        target.remarks.unfollowed = Some(fault.into());
+        return Ok(());
+    }
+
+    let (bundle, rows) = bundles::add(snapshot, target, offer)?;
+    bundles::mark_carried(target, &bundle, &rows);
+    for (name, row) in rows {
+        if target.state.standings.of(&name, digest).fault().is_some() {
+            target.state.standings.pardon(&name, digest);
+        }
+        if is_for_k3s(snapshot, target, &name) {
+            bring(snapshot, target, &name, Origin::K3s, row);
         }
     }
-    target.timeline.state.k3s_seen = Some(release.target.clone());
-    let mut claim = Claim { bundle, builds };
-    declaration::pass_over(target, &mut claim);
-    target.timeline.follow(format!("sync {}", claim.bundle), &claim, left);
+    target.commit(format!("sync {bundle}"));
     Ok(())
 }
 
-fn upgrade(snapshot: &Snapshot) -> Option<&Offer> {
-    snapshot.k3s.as_ref()?.upgrade.as_ref()?.as_ref().ok()
+/// A package's link keeps its name, and so does a file that was not adopted.
+fn is_for_k3s(snapshot: &Snapshot, target: &Target, name: &PluginName) -> bool {
+    let is_linked = target.layers.stack(name).node.iter().any(|it| it.origin == Origin::Link);
+    !is_linked && (target.layers.top(name).is_some() || !snapshot.occupant(name).is_foreign())
 }
 
-/// The choice of one of k3s's releases holds until k3s's next upgrade. So an earlier upgrade,
-/// which no call has followed yet, is passed over.
-pub fn hold(snapshot: &Snapshot, target: &mut Target, chosen: &BundleId) {
-    let timeline = &mut target.timeline;
-    let Some(release) = snapshot.unseen_release() else { return };
-    let is_passed_over = timeline.state.k3s_seen.as_ref() == Some(&release.target);
-    if chosen.name() != k3s::BUNDLE || !timeline.state.follows_k3s() || is_passed_over {
-        return;
+/// Moves each name that was a link to the file that its package now has.
+pub fn packages(Inputs { snapshot, rulings, .. }: Inputs, target: &mut Target) -> Result<()> {
+    let changed = snapshot.packages.iter().filter_map(|(name, file)| {
+        let is_due = !rulings.postponed.contains_key(file.digest.as_ref()?);
+        is_due.then_some((file.link.as_deref().and_then(Path::parent)?, name, file))
+    });
+    let mut brought = BTreeSet::new();
+    for (name, row) in bundles::add_files(snapshot, target, changed.collect())? {
+        let (sha256, bundle) = (Some(row.build.digest.clone()), Some(row.bundle.clone()));
+        let link = snapshot.packages[&name].link.clone();
+        target.state.offered.files.insert(name.clone(), OfferedFile { sha256, bundle, link });
+        if target.layers.stack(&name).node.iter().any(|it| it.origin == Origin::Link) {
+            brought.insert(row.bundle.clone());
+            bring(snapshot, target, &name, Origin::Link, row);
+        }
     }
-    timeline.state.k3s_seen = Some(release.target.clone());
-    let is_own = |name: &&PluginName| {
-        timeline.table.get(name).is_none_or(|row| row.bundle.name() == k3s::BUNDLE)
-    };
-    let advice = how_to_get(release, release.plugins.iter().filter(is_own));
-    target.remarks.note(format!("k3s's last upgrade will not be followed; {advice}"));
+    target.commit(format!("sync {}", text::list(brought)));
+    Ok(())
 }
 
-pub fn how_to_get<'a>(release: &Release, names: impl Iterator<Item = &'a PluginName>) -> String {
-    let names = text::list(names.filter(|name| release.plugins.contains(name))).replace(' ', "");
-    format!(
-        "`cni-shim install {} --only {names}` brings the current plugins",
-        release.bin.display()
-    )
+/// Puts a build in the node layer. The operator's patch gives way if the node has caught up.
+fn bring(snapshot: &Snapshot, target: &mut Target, name: &PluginName, origin: Origin, row: Row) {
+    if target.state.standings.of(name, &row.build.digest).is_rejected() {
+        let bundle = &row.bundle;
+        return target.remarks.warn(format!("{name} of {bundle} is not used: it was rejected"));
+    }
+    target.arrivals.insert(name.clone(), row.clone());
+    let mut patch = None;
+    target.layers.edit(name, |stack| {
+        patch = stack.local.take_if(|local| {
+            let order = snapshot.compare(name, &row.build, &local.row.build);
+            local.origin == Origin::Patch && order.is_some_and(Ordering::is_ge)
+        });
+        stack.put(origin, row);
+    });
+    let note = |patch| format!("the node's {name} has caught up with {patch}, and replaces it");
+    target.remarks.notes.extend(patch.map(|patch| note(patch.row.bundle)));
+}
+
+/// Each of k3s's names gets the build that its link leads to or, with no link, the current one.
+pub fn take_over_k3s(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
+    if !snapshot.k3s.is_present {
+        return Ok(());
+    }
+    let current = snapshot.k3s.release.as_ref().context(
+        "k3s's data/current names no whole release; start k3s, which unpacks one, and try again",
+    )?;
+    let seen = OfferedRelease { target: current.target.clone(), sha256: None };
+    target.state.offered.k3s = Some(seen);
+    for (bin, offer) in &snapshot.k3s.linked {
+        let mut names = BTreeSet::from_iter(offer.builds.keys());
+        names.retain(|name| match snapshot.occupant(name) {
+            Occupant::K3sLink(Some(linked)) => linked == bin,
+            _ => *bin == current.bin && is_for_k3s(snapshot, target, name),
+        });
+        if names.is_empty() {
+            continue;
+        }
+        let (bundle, mut rows) = bundles::add(snapshot, target, offer)?;
+        rows.retain(|name, _| names.contains(name));
+        for (name, row) in rows {
+            target.layers.edit(&name, |stack| stack.put(Origin::K3s, row));
+        }
+        target.remarks.note(match *bin == current.bin {
+            true => format!("found k3s, which runs {bundle}"),
+            false => format!(
+                "found k3s, whose links for {} lead to the earlier release {bundle}{}",
+                text::list(&names),
+                how_to_get(snapshot, names)
+            ),
+        });
+    }
+    Ok(())
+}
+
+/// The operator's choice among k3s's releases holds until k3s's next upgrade. So an earlier upgrade,
+/// which no call has followed yet, is passed over.
+pub fn pass_over(snapshot: &Snapshot, target: &mut Target) {
+    let release = snapshot.k3s.release.as_ref().filter(|it| !target.state.has_seen(&it.target));
+    let Some(release) = release.filter(|_| target.state.follows_k3s()) else { return };
+    let seen = OfferedRelease { target: release.target.clone(), sha256: None };
+    target.state.offered.k3s = Some(seen);
+    let is_own = |name: &&_| target.layers.top(name).is_none_or(|it| it.origin == Origin::K3s);
+    let advice = how_to_get(snapshot, snapshot.k3s.plugins.iter().filter(is_own).collect());
+    target.remarks.note(format!("k3s's last upgrade will not be followed{advice}"));
+}
+
+/// The end of a sentence, which is empty if the current release has none of `names`.
+fn how_to_get(snapshot: &Snapshot, mut names: BTreeSet<&PluginName>) -> String {
+    names.retain(|name| snapshot.k3s.plugins.contains(*name));
+    let release = snapshot.k3s.release.as_ref().filter(|_| !names.is_empty());
+    release.map_or(String::new(), |release| {
+        let (bin, names) = (release.bin.display(), text::list(names).replace(' ', ""));
+        format!("; `cni-shim install {bin} --only {names}` brings the current plugins")
+    })
 }

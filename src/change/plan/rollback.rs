@@ -1,119 +1,177 @@
-//! `rollback`: which generation it returns to, and which adopted files it gives back.
+//! `rollback`: brings an earlier generation's layers back.
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::adoption::{self, Claimed};
-use super::{Standing, Target, following};
-use crate::change::snapshot::Snapshot;
+use super::arrivals::catch_up;
+use super::following;
+use super::inputs::Inputs;
+use crate::change::snapshot::{Snapshot, Stored};
+use crate::change::target::{Target, digest_in};
 use crate::names::{Generation, PluginName};
-use crate::store::{Manifest, Table};
+use crate::store::{Judge, Layers, Manifest, Origin, Standing};
 use crate::{catalog, text};
 
-pub fn rollback(snapshot: &Snapshot, target: &mut Target, named: Option<Generation>) -> Result<()> {
-    let (stored, dir) = (&snapshot.store, snapshot.dir.display());
+/// `only` is empty for all names.
+pub fn rollback(
+    inputs: Inputs,
+    target: &mut Target,
+    named: Option<Generation>,
+    only: &BTreeSet<PluginName>,
+) -> Result<()> {
+    let (snapshot, stored) = (inputs.snapshot, &inputs.snapshot.store);
     let active = stored.state.active.with_context(|| {
+        let dir = snapshot.dir.display();
         format!("{dir} has no generation to roll back; run `cni-shim install` first")
     })?;
-    let (number, left_alone) = match named {
-        Some(number) => (number, BTreeSet::new()),
-        None => latest_change(snapshot, stored.manifest(active)?)?,
+    let is_known = |name: &&_| stored.manifests().any(|it| it.layers.top(name).is_some());
+    if let Some(name) = only.iter().find(|name| !is_known(name)) {
+        bail!("there is no plugin {name}; the plugins are: {}", text::list(target.layers.names()));
+    }
+    let mut claimed = overwritten(snapshot, target);
+    claimed.retain(|name| only.is_empty() || only.contains(name));
+    let goal = match named {
+        Some(number) => retained(stored, number)?,
+        None if !claimed.is_empty() => stored.manifest(active)?,
+        None => last_change(stored, target, only)?,
     };
+    let mut command = format!("rollback {}", goal.number);
+    if target.active.is_none() {
+        // The active generation is lost, and adoption needs one to add to.
+        target.layers = goal.layers.clone();
+        target.activate(command.clone(), goal.clone());
+    }
+    claimed.extend(moved(&target.layers, &restored(target, goal, only)));
+    catch_up(inputs, target, &claimed)?;
+
+    let layers = restored(target, goal, only);
+    let earlier = std::mem::replace(&mut target.layers, layers);
+    judge(snapshot, target, &earlier, &claimed, goal.number <= active);
+    let k3s = |layers: &Layers, name| {
+        layers.stack(name).node.clone().filter(|wish| wish.origin == Origin::K3s)
+    };
+    if earlier.names().any(|name| k3s(&earlier, name) != k3s(&target.layers, name)) {
+        following::pass_over(snapshot, target);
+    }
+    let is_in_scope = |name: &&PluginName| only.is_empty() || only.contains(*name);
+    let added = target.layers.names().filter(|name| goal.layers.top(name).is_none());
+    if let kept @ [_, ..] = &Vec::from_iter(added.filter(is_in_scope))[..] {
+        let kept = text::list(kept);
+        target
+            .remarks
+            .note(format!("kept {kept}: a rollback drops nothing that an installer added"));
+    }
+
+    let table = target.layers.resolve();
+    if !only.is_empty() {
+        command += &format!(" --only {}", text::list(only).replace(' ', ""));
+        target.commit(command);
+    } else if table == goal.layers.resolve() && target.state.active != Some(goal.number) {
+        target.activate(command, goal.clone());
+    } else if table == earlier.resolve() {
+        target.commit(command);
+    } else {
+        // It stands in for the goal, so the next rollback goes one step further.
+        target.advance(command, goal.parent);
+    }
+    Ok(())
+}
+
+/// The names at which an installer has written another file since the last change.
+fn overwritten(snapshot: &Snapshot, target: &Target) -> BTreeSet<PluginName> {
+    let files = snapshot.files().filter(|(name, file)| {
+        let seen = target.state.offered.files.get(*name).filter(|it| it.bundle.is_none());
+        let is_seen = file.is_script && seen.is_some_and(|it| it.sha256 == file.digest);
+        let serving = digest_in(&target.baseline, name);
+        serving.is_some() && serving != file.digest.as_ref() && !is_seen
+    });
+    files.map(|(name, _)| name.clone()).filter(|it| !catalog::is_watched(it.as_str())).collect()
+}
+
+fn retained(stored: &Stored, number: Generation) -> Result<&Manifest> {
     ensure!(
         stored.retained().any(|retained| retained == number),
         "generation {number} is not retained; name one that is: {}",
         text::list(stored.retained())
     );
-    let goal = stored.manifest(number)?;
-    let table = &target.timeline.table;
-    let returning = goal.table.iter().filter(|(name, row)| table.get(name) != Some(row));
-    for bundle in BTreeSet::from_iter(returning.map(|(_, row)| &row.bundle)) {
-        following::hold(snapshot, target, bundle);
-    }
-    if stored.table().is_err() {
-        // Adoption adds to the active table, so first there must be one.
-        target.timeline.return_to(goal.clone(), &Table::new());
-    }
-
-    let mut claimed = Claimed::required(target.timeline.table.keys().chain(goal.table.keys()));
-    claimed.left_alone = left_alone;
-    adoption::adopt(snapshot, target, &claimed)?;
-    let files = files_to_give_back(snapshot, target, goal);
-    warn_of_pods(snapshot, target, &files)?;
-    target.timeline.return_to(goal.clone(), &files);
-    for (name, row) in files {
-        target.remarks.note(format!("the adopted {name} becomes a foreign file again"));
-        target.top.insert(name, Standing::File(row));
-    }
-    Ok(())
+    stored.manifest(number)
 }
 
-/// What a bare `rollback` undoes: the generation to return to, and the files to leave alone.
-///
-/// The latest change may be a file that an installer wrote over an entry. But a file that was
-/// already there when the active generation was made is an earlier change than that generation.
-fn latest_change(
+/// The nearest earlier generation that makes a difference, and brings back no build that has failed.
+fn last_change<'a>(
+    stored: &'a Stored,
+    target: &Target,
+    only: &BTreeSet<PluginName>,
+) -> Result<&'a Manifest> {
+    let mut goal = stored.active()?.context("there is no active generation")?;
+    let active = goal.number;
+    while let Some(parent) = goal.parent.filter(|parent| *parent < goal.number) {
+        goal = retained(stored, parent)?;
+        let table = restored(target, goal, only).resolve();
+        // `--only` makes a generation whose parent has the builds that it has just rejected.
+        let is_rejected = table.iter().any(|(name, row)| {
+            let standing = target.state.standings.of(name, &row.build.digest);
+            digest_in(&target.baseline, name) != Some(&row.build.digest)
+                && (standing.fault().is_some() || standing.is_rejected() && !only.is_empty())
+        });
+        if table != target.baseline && !is_rejected {
+            return Ok(goal);
+        }
+    }
+    let names = if only.is_empty() { "its plugins".into() } else { text::list(only) };
+    bail!(
+        "no generation before {active} has other builds of {names}, so there is nothing to roll back to"
+    )
+}
+
+/// The layers after a rollback to `goal`.
+fn restored(target: &Target, goal: &Manifest, only: &BTreeSet<PluginName>) -> Layers {
+    let (mut layers, state) = (target.layers.clone(), &target.state);
+    let names = target.layers.names().chain(goal.layers.names());
+    for name in names.filter(|name| only.is_empty() || only.contains(*name)) {
+        let is_add_on = state.offered.files.get(name).is_some_and(|it| it.bundle.is_some());
+        layers.edit(name, |stack| {
+            match goal.layers.top(name) {
+                None if is_add_on => stack.declared = None,
+                _ => *stack = goal.layers.stack(name).clone(),
+            }
+            // A name that gets the very build which is declared is not held.
+            let serving = stack.wishes().next().map(|wish| &wish.row);
+            if let Some(declared) = state.declared(name).filter(|it| Some(*it) == serving) {
+                stack.put(Origin::Declaration, declared.clone());
+            }
+        });
+    }
+    layers
+}
+
+fn moved(before: &Layers, after: &Layers) -> Vec<PluginName> {
+    let (before, after) = (before.resolve(), after.resolve());
+    let names = before.keys().chain(after.keys());
+    names.filter(|name| digest_in(&before, name) != digest_in(&after, name)).cloned().collect()
+}
+
+/// Rejects the builds and the files that go, unless this rollback only takes back an earlier one.
+fn judge(
     snapshot: &Snapshot,
-    active: &Manifest,
-) -> Result<(Generation, BTreeSet<PluginName>)> {
-    let (mut earlier, mut is_overwritten) = (BTreeSet::new(), false);
-    for (name, file) in snapshot.files().filter(|(name, _)| !catalog::is_watched(name.as_str())) {
-        let Some(row) = active.table.get(name) else { continue };
-        let left = active.files_left.as_ref().and_then(|files| files.get(name));
-        if left.is_some() && file.digest.as_ref() == left {
-            earlier.insert(name.clone());
-        } else {
-            is_overwritten |= file.digest.as_ref() != Some(&row.build.digest);
+    target: &mut Target,
+    earlier: &Layers,
+    claimed: &BTreeSet<PluginName>,
+    is_backward: bool,
+) {
+    let standings = &mut target.state.standings;
+    for name in claimed {
+        let [went, came] = [earlier, &target.layers].map(|it| it.top(name));
+        let [went, came] = [went, came].map(|wish| wish.map(|it| &it.row.build.digest));
+        let is_return = came.is_some_and(|digest| standings.of(name, digest).is_rejected());
+        came.inspect(|digest| standings.pardon(name, digest));
+        let file = snapshot.occupant(name).file().and_then(|file| file.digest.as_ref());
+        for digest in went.into_iter().chain(file).filter(|digest| Some(*digest) != came) {
+            if is_backward && !is_return && !standings.of(name, digest).is_rejected() {
+                let reason = "it was rolled back".into();
+                standings.set(name, digest, Standing::Rejected { by: Judge::Rollback, reason });
+            }
         }
     }
-    // cni-shim 0.1 did not note the files that it left when it followed k3s.
-    let is_order_unknown = active.files_left.is_none() && active.command.starts_with("sync ");
-    ensure!(
-        !(is_overwritten && is_order_unknown),
-        "a foreign file stands in place of an entry, and it may be older or newer than k3s's \
-         upgrade; run `cni-shim rollback {}` to undo only the file, or `cni-shim rollback {}` to \
-         undo both",
-        active.number,
-        text::list(active.parent)
-    );
-    let number = if is_overwritten { Some(active.number) } else { active.parent };
-    let number = number.with_context(|| {
-        format!("generation {} is the first, so there is nothing to roll back to", active.number)
-    })?;
-    Ok((number, earlier))
-}
-
-/// The files that were foreign in the time of `goal`, and have been adopted since.
-fn files_to_give_back(snapshot: &Snapshot, target: &mut Target, goal: &Manifest) -> Table {
-    let mut files = target.timeline.foreign_in(goal);
-    files.retain(|name, row| {
-        if snapshot.occupant(name).is_foreign() && !target.top.contains_key(name) {
-            return false;
-        }
-        let loss = snapshot.loss(name, &row.build);
-        let warning = loss.map(|loss| format!("cannot give {name} back: its build {loss}"));
-        target.remarks.warnings.extend(warning);
-        loss.is_none()
-    });
-    files
-}
-
-/// A foreign file gets every call, whichever build set a pod up.
-fn warn_of_pods(snapshot: &Snapshot, target: &mut Target, files: &Table) -> Result<()> {
-    if files.is_empty() {
-        return Ok(());
-    }
-    let attachments = snapshot.attachments()?.iter().filter(|it| it.is_live());
-    let held = attachments.filter_map(|it| snapshot.store.manifest(it.generation).ok());
-    let others = held.flat_map(|manifest| &manifest.table).filter(|(name, row)| {
-        files.get(name).is_some_and(|file| file.build.digest != row.build.digest)
-    });
-    for (name, bundle) in BTreeSet::from_iter(others.map(|(name, row)| (name, &row.bundle))) {
-        target.remarks.warn(format!(
-            "the file {name} will also tear down the pods that {bundle} set up; `cni-shim adopt \
-             {name}` gives them their own build again"
-        ));
-    }
-    Ok(())
 }

@@ -5,23 +5,17 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::Target;
+use crate::change::request::{Chosen, Tracing};
 use crate::change::snapshot::Snapshot;
-use crate::change::{Chosen, Tracing};
+use crate::change::target::Target;
 use crate::names::Time;
 use crate::store::attachments::Attachment;
 use crate::text;
 
 const TRACING_SPAN: Duration = Duration::from_secs(15 * 60);
 
-pub fn follow(target: &mut Target, follow: Option<bool>) {
-    if let Some(follow) = follow {
-        target.timeline.state.no_follow = !follow;
-    }
-}
-
 pub fn trace(snapshot: &Snapshot, target: &mut Target, tracing: Tracing) -> Result<()> {
-    let (state, now, dir) = (&mut target.timeline.state, snapshot.now, snapshot.dir.display());
+    let (state, now, dir) = (&mut target.state, snapshot.now, snapshot.dir.display());
     ensure!(state.is_managed(), "{dir} is not managed; run `cni-shim install` first");
     match (tracing, state.tracing_until(now)) {
         (Tracing::On(None), Some(_)) => {}

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::{Standing, StoreFate, Target};
-use crate::change::snapshot::{Occupant, Snapshot, Verdict};
+use crate::change::snapshot::{Occupant, Snapshot};
+use crate::change::target::{DesiredFile, StoreFate, Target};
 use crate::names::Generation;
+use crate::source::foreign::Verdict;
 use crate::store::Table;
-use crate::{catalog, text};
+use crate::{catalog, k3s, text};
 
 pub fn uninstall(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
     if !snapshot.store.exists {
@@ -16,15 +17,14 @@ pub fn uninstall(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
     }
     target.store = StoreFate::Removed;
     let entries = snapshot.occupants.iter().filter(|(_, occupant)| occupant.is_own_entry());
-    target.top.extend(entries.map(|(name, _)| (name.clone(), Standing::Nothing)));
+    target.files.extend(entries.map(|(name, _)| (name.clone(), DesiredFile::Nothing)));
 
-    let table = snapshot.store.table()?;
+    let table = &snapshot.store.table()?;
     for (name, row) in table {
-        let original = snapshot.k3s.as_ref().and_then(|k3s| k3s.originals.get(name));
-        let standing = match (snapshot.occupant(name), original, snapshot.loss(name, &row.build)) {
+        let file = match (snapshot.occupant(name), snapshot.originals.get(name)) {
             (Occupant::File(file), ..) => {
                 target.objections.extend(match &file.verdict {
-                    Verdict::Plugin(_) | Verdict::NotAsked => None,
+                    Verdict::Plugin(_) | Verdict::Unsavable(_) | Verdict::NotAsked => None,
                     Verdict::Broken(_) => {
                         Some(format!("{name} would stay a broken file; run `cni-shim sync`"))
                     }
@@ -34,15 +34,13 @@ pub fn uninstall(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
             }
             (Occupant::Directory | Occupant::K3sLink(_), ..) => continue,
             (Occupant::Nothing, ..) if catalog::is_watched(name.as_str()) => continue,
-            (_, Some(original), _) => Standing::Link(original.clone()),
-            (_, None, None) => Standing::File(row.clone()),
-            (_, None, Some(loss)) => {
-                let objection = format!("{name} would be lost: its build {loss}; install it again");
-                target.objections.push(objection);
-                continue;
-            }
+            (_, Some(original)) => DesiredFile::Link(original.clone()),
+            (_, None) => DesiredFile::Copy(row.clone()),
         };
-        target.top.insert(name.clone(), standing);
+        target.files.insert(name.clone(), file);
+    }
+    for kept in snapshot.store.displaced.iter().map(|path| path.display()) {
+        target.remarks.warn(format!("{kept} was no working plugin; delete it if it is of no use"));
     }
     target.remarks.warnings.extend(older_links(snapshot, target));
     target.objections.extend(dependent_pods(snapshot, table)?);
@@ -52,10 +50,10 @@ pub fn uninstall(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
 
 /// After a rollback, or before an upgrade is followed, the links do not lead to k3s's latest.
 fn older_links(snapshot: &Snapshot, target: &Target) -> Option<String> {
-    let bin = &snapshot.k3s.as_ref()?.release.as_ref()?.bin;
-    let is_older = |it: &Standing| matches!(it, Standing::Link(to) if !to.starts_with(bin));
+    let bin = &snapshot.k3s.release.as_ref()?.bin;
+    let is_older = |it: &DesiredFile| matches!(it, DesiredFile::Link(to) if to.ends_with(k3s::MULTICALL) && !to.starts_with(bin));
     let names =
-        Vec::from_iter(target.top.iter().filter(|(_, it)| is_older(it)).map(|(name, _)| name));
+        Vec::from_iter(target.files.iter().filter(|(_, it)| is_older(it)).map(|(name, _)| name));
     (!names.is_empty()).then(|| {
         format!(
             "{} will lead to an earlier k3s release than the current one until k3s's next \
@@ -72,7 +70,8 @@ fn dependent_pods(snapshot: &Snapshot, table: &Table) -> Result<Vec<String>> {
         holders.entry(attachment.generation).or_default().insert(attachment.owner());
     }
     let objection = |(number, pods): (Generation, BTreeSet<&str>)| {
-        let lost = snapshot.store.manifest(number).ok()?.table.iter().filter(|(name, row)| {
+        let held = snapshot.store.manifest(number).ok()?.layers.resolve();
+        let lost = held.iter().filter(|(name, row)| {
             table
                 .get(name)
                 .is_none_or(|it| !it.matches_daemon && it.build.digest != row.build.digest)

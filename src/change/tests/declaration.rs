@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::node::{Node, build, name, offer, plugin};
-use super::{Command, Item, after, config, dry_run, finished, history, items};
+use super::{Command, Item, after, config, history, items, run};
 use crate::names::{Digest, PluginName};
 
 /// The build that each name is to have. dhcp must match its daemon, so it is skipped.
@@ -18,14 +18,6 @@ fn declared(items: &[Item]) -> BTreeMap<PluginName, Digest> {
         builds.extend(taken.map(|(name, build)| (name, build.digest)));
     }
     builds
-}
-
-/// A command that is refused changes nothing.
-fn run(node: Node, command: Command) -> Node {
-    match dry_run(&node, &command) {
-        Some(change) => finished(node, &change),
-        None => node,
-    }
 }
 
 /// A managed node with nothing declared, and nothing left to sync.

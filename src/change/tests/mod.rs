@@ -14,11 +14,14 @@ use serde_json::json;
 
 use self::node::{NAMES, Node, build, file, name, offer, plugin};
 use super::diff::{self, Op};
-use super::plan::{self, retention};
-use super::snapshot::{Occupant, Verdict};
-use super::{Change, Chosen, Import, Pruning, Removal, Request, Tracing};
+use super::inspect::{self, Inventory};
+use super::rulings::Rulings;
+use super::snapshot::Occupant;
+use super::target::DesiredFile;
+use super::{Change, Chosen, Pruning, Removal, Request, Tracing, Trigger, plan, retention};
 use crate::names::Generation;
-use crate::source::Source;
+use crate::source::foreign::Verdict;
+use crate::source::{Import, Source};
 
 /// A bundle's name and version, and whether only a part of it is taken.
 type Item = (&'static str, u64, bool);
@@ -30,6 +33,7 @@ enum Command {
     Apply(Vec<Item>),
     Use(&'static str, u64),
     Rollback(Option<u64>),
+    RollbackOnly(Option<u64>, &'static str),
     Sync,
     FollowK3s,
     Adopt(&'static str),
@@ -72,9 +76,15 @@ impl Command {
             Self::Use(bundle, version) => {
                 Request::Use { bundle: offer(bundle, version).label, only: BTreeSet::new() }
             }
-            Self::Rollback(number) => Request::Rollback(number.map(Generation)),
-            Self::Sync => Request::Sync,
-            Self::FollowK3s => Request::FollowK3s,
+            Self::Rollback(number) => {
+                Request::Rollback { generation: number.map(Generation), only: BTreeSet::new() }
+            }
+            Self::RollbackOnly(number, plugin) => Request::Rollback {
+                generation: number.map(Generation),
+                only: [name(plugin)].into(),
+            },
+            Self::Sync => Request::Sync(Trigger::Operator),
+            Self::FollowK3s => Request::Sync(Trigger::Call),
             Self::Adopt(plugin) => Request::Adopt([name(plugin)].into()),
             Self::Remove(word) => Request::Remove(word.parse::<Removal>().unwrap()),
             Self::Prune(keep) => Request::Prune { keep },
@@ -105,6 +115,7 @@ fn command() -> impl Strategy<Value = Command> {
             .prop_map(|(bundle, version, is_part, activate)| Command::Install { bundle, version, is_part, activate }),
         2 => (select(&["core", "k3s"][..]), version).prop_map(|(bundle, version)| Command::Use(bundle, version)),
         5 => prop::option::of(1..4u64).prop_map(Command::Rollback),
+        2 => (prop::option::of(1..4u64), select(&NAMES[..])).prop_map(|(number, plugin)| Command::RollbackOnly(number, plugin)),
         3 => items().prop_map(Command::Apply),
         2 => Just(Command::Sync),
         2 => Just(Command::FollowK3s),
@@ -160,10 +171,26 @@ fn after((has_k3s, events): (bool, Vec<Event>)) -> Node {
 fn dry_run(node: &Node, command: &Command) -> Option<Change> {
     let request = command.request();
     let snapshot = node.observe(&request);
-    let target = plan::target(&snapshot, &request).ok().filter(|it| it.objections.is_empty())?;
+    let target = plan::target(&snapshot, &request, &Rulings::default())
+        .ok()
+        .filter(|it| it.objections.is_empty())?;
     let pruning = target.keep.map(|keep| retention::pruning(&snapshot, &target, keep).unwrap());
-    let (ops, pruning) = (diff::ops(&snapshot, &target), pruning.unwrap_or_default());
-    Some(Change { snapshot, target, ops, pruning, dry_run: true })
+    let is_new = |digest: &_| !snapshot.store.builds.contains_key(digest);
+    let needed = inspect::needed(&request, &snapshot, &target, is_new).into_keys();
+    let missing = needed.filter(|(digest, _)| is_new(digest));
+    let staged =
+        missing.map(|(digest, name)| ((digest.clone(), name.clone()), "is missing".into()));
+    let inventory = Inventory { staged: staged.collect(), ..Inventory::default() };
+    let (ops, pruning) = (diff::ops(&snapshot, &target, &inventory), pruning.unwrap_or_default());
+    Some(Change {
+        snapshot,
+        target,
+        inventory,
+        rulings: Rulings::default(),
+        ops,
+        pruning,
+        dry_run: true,
+    })
 }
 
 fn all_ops(change: &Change) -> Vec<Op> {
@@ -175,9 +202,19 @@ fn finished(mut node: Node, change: &Change) -> Node {
     node
 }
 
+/// A command that is refused changes nothing.
+fn run(node: Node, command: Command) -> Node {
+    match dry_run(&node, &command) {
+        Some(change) => finished(node, &change),
+        None => node,
+    }
+}
+
 /// Each bare rollback goes one more step back, so it alone is not repeatable.
 fn repeatable() -> impl Strategy<Value = Command> {
-    command().prop_filter("a bare rollback", |it| !matches!(it, Command::Rollback(None)))
+    command().prop_filter("a bare rollback", |it| {
+        !matches!(it, Command::Rollback(None) | Command::RollbackOnly(None, _))
+    })
 }
 
 fn config() -> ProptestConfig {
@@ -197,8 +234,8 @@ proptest! {
         let Some(change) = dry_run(&node, &command) else { return Ok(()) };
         let (old, new) = (node.table(), finished(node.clone(), &change).table());
         let pods = node.attachments().clone();
-        let tables = pods.iter().map(|pod| (pod.generation, &change.snapshot.store.manifest(pod.generation).unwrap().table));
-        let held = tables.flat_map(|(number, table)| table.keys().map(move |name| (name, Some(number))));
+        let tables = pods.iter().map(|pod| (pod.generation, &change.snapshot.store.manifest(pod.generation).unwrap().layers));
+        let held = tables.flat_map(|(number, table)| table.names().map(move |name| (name, Some(number))));
         let held = Vec::from_iter(held.filter(|(name, number)| node.serves(name, *number).is_some()));
 
         for op in all_ops(&change) {
@@ -262,7 +299,7 @@ proptest! {
         prop_assert!(bundles.into_iter().eq(new.bundles.keys()));
 
         let owners = |stored: &super::snapshot::Stored| {
-            json!(stored.table().unwrap().iter().map(|(name, row)| (name, &row.bundle)).collect::<std::collections::BTreeMap<_, _>>())
+            json!(stored.table().unwrap().into_iter().map(|(name, row)| (name, row.bundle)).collect::<std::collections::BTreeMap<_, _>>())
         };
         let mut replayed = owners(old);
         for change in outcome.switches.iter().flat_map(|switch| &switch.changes) {
@@ -273,13 +310,43 @@ proptest! {
     }
 
     #[test]
+    fn a_generations_table_never_changes(past in history(), command in command()) {
+        let node = after(past);
+        let Some(change) = dry_run(&node, &command) else { return Ok(()) };
+        for old in node.disk.store.manifests() {
+            let new = change.target.manifests.get(&old.number).unwrap_or(old);
+            prop_assert_eq!(new.layers.resolve(), old.layers.resolve());
+        }
+    }
+
+    #[test]
+    fn what_a_rollback_undoes_stays_undone_when_its_installer_restarts(past in history(), at in select(&NAMES[..])) {
+        let mut node = run(after(past), Command::TakeOver);
+        let Some(before) = node.disk.store.table().unwrap().remove(&name(at)) else { return Ok(()) };
+        for command in [Command::Rollback(None), Command::Sync, Command::TakeOver] {
+            node.disk.occupants.insert(name(at), plugin(build(7)));
+            node = run(node, command);
+            prop_assert_eq!(node.serves(&name(at), None), Some(before.build.digest.clone()));
+        }
+    }
+
+    #[test]
+    fn a_rollback_of_one_name_leaves_the_others(past in history(), number in prop::option::of(1..4u64), at in select(&NAMES[..])) {
+        let node = run(after(past), Command::TakeOver);
+        let [mut old, mut new] = [node.table(), run(node, Command::RollbackOnly(number, at)).table()];
+        old.remove(&name(at));
+        new.remove(&name(at));
+        prop_assert_eq!(old, new);
+    }
+
+    #[test]
     fn every_file_is_saved_before_it_is_replaced(past in history(), command in command()) {
         let mut node = after(past);
         let Some(change) = dry_run(&node, &command) else { return Ok(()) };
         let mut displaced = node.displaced;
         for op in &change.ops {
-            if let Op::Place(name, _) = op && node.disk.occupant(name).file().is_some() {
-                match node.disk.occupant(name).build() {
+            if let Op::Place(name, _) = op && let Some(file) = node.disk.occupant(name).file() {
+                match file.build() {
                     Some(build) => prop_assert!(node.disk.store.builds.contains_key(&build.digest)),
                     None => {
                         displaced += 1;
@@ -294,27 +361,23 @@ proptest! {
 
 /// The properties above would prove little if the generators never reached these cases.
 #[test]
-fn the_generators_reach_adoption_giving_back_following_and_uninstall() {
+fn the_generators_reach_adoption_following_and_uninstall() {
     use proptest::strategy::ValueTree;
 
     let (mut runner, mut seen) =
         (proptest::test_runner::TestRunner::deterministic(), BTreeSet::<String>::new());
-    let cases = ["take", "adopt", "apply", "sync", "rollback", "give back", "relink", "set aside"];
+    let cases = ["take", "adopt", "apply", "sync", "rollback", "relink", "set aside"];
     for _ in 0..2000 {
         if cases.iter().all(|case| seen.contains(*case)) {
             break;
         }
         let (past, command) = (history(), command()).new_tree(&mut runner).unwrap().current();
         let Some(change) = dry_run(&after(past), &command) else { continue };
-        let verbs =
-            change.target.timeline.steps.iter().filter_map(|step| step.command.split(' ').next());
+        let verbs = change.target.switches.iter().filter_map(|step| step.command.split(' ').next());
         seen.extend(verbs.map(String::from));
-        seen.extend(change.ops.iter().filter_map(|op| match (op, &command) {
-            (Op::Place(_, plan::Standing::File(_)), Command::Rollback(_)) => {
-                Some("give back".into())
-            }
-            (Op::Place(_, plan::Standing::Link(_)), _) => Some("relink".into()),
-            (Op::SetAside(_), _) => Some("set aside".into()),
+        seen.extend(change.ops.iter().filter_map(|op| match op {
+            Op::Place(_, DesiredFile::Link(_)) => Some("relink".into()),
+            Op::SetAside(_) => Some("set aside".into()),
             _ => None,
         }));
     }

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::change::Request;
 use crate::change::diff::Op;
-use crate::change::plan::Standing;
-use crate::change::snapshot::{
-    Extent, File, K3s, Loose, Occupant, Offer, Program, Release, Snapshot, Stored, Verdict,
-};
+use crate::change::request::Request;
+use crate::change::snapshot::{K3s, Occupant, Program, Snapshot, Stored};
+use crate::change::target::DesiredFile;
+use crate::k3s::Release;
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
+use crate::source::foreign::{File, UnbundledPlugin, Verdict};
+use crate::source::{Extent, Offer};
 use crate::store::attachments::Attachment;
 use crate::store::{Build, Builds};
 
@@ -40,16 +41,13 @@ pub fn build(number: u64) -> Build {
 }
 
 pub fn file(verdict: Verdict) -> Occupant {
-    let mut occupant = Occupant::File(File { verdict, digest: None, link: None });
-    let digest = occupant.build().map(|build| build.digest.clone());
-    if let Occupant::File(file) = &mut occupant {
-        file.digest = digest;
-    }
-    occupant
+    let mut file = File { verdict, digest: None, link: None, is_script: false };
+    file.digest = file.build().map(|build| build.digest.clone());
+    Occupant::File(file)
 }
 
 pub fn plugin(build: Build) -> Occupant {
-    file(Verdict::Plugin(Loose { build, version: None }))
+    file(Verdict::Plugin(UnbundledPlugin { build, version: None }))
 }
 
 /// A label always stands for the same builds, and each version has a different set of names.
@@ -81,7 +79,7 @@ fn release_of(bin: &Path) -> u64 {
 
 impl Node {
     pub fn new(has_k3s: bool) -> Self {
-        let disk = Snapshot::empty("/data/cni".into(), Time(1));
+        let disk = Snapshot { dir: "/data/cni".into(), now: Time(1), ..Snapshot::default() };
         let mut node = Self { disk, releases: 0, displaced: 0 };
         if has_k3s {
             node.releases = 1;
@@ -106,7 +104,7 @@ impl Node {
     }
 
     pub fn attachments(&mut self) -> &mut Vec<Attachment> {
-        self.disk.attachments.as_mut().unwrap()
+        &mut self.disk.attachments
     }
 
     pub fn start_pod(&mut self, container: String) {
@@ -121,12 +119,12 @@ impl Node {
         let stored = &self.disk.store;
         match self.disk.occupant(name) {
             Occupant::Entry => {
-                let row = |number| stored.manifest(number).ok()?.table.get(name);
+                let row = |number| Some(&stored.manifest(number).ok()?.layers.top(name)?.row);
                 let build = &held.and_then(row).or_else(|| row(stored.state.active?))?.build;
                 stored.builds.contains_key(&build.digest).then(|| build.digest.clone())
             }
             Occupant::K3sLink(bin) => Some(build(1000 + release_of(bin.as_ref()?)).digest),
-            occupant => occupant.build().map(|build| build.digest.clone()),
+            occupant => occupant.file()?.digest.clone(),
         }
     }
 
@@ -146,55 +144,36 @@ impl Node {
             }
             snapshot.offers.push(offer);
         }
-        snapshot.k3s = (self.releases > 0).then(|| self.observe_k3s(request));
-
-        let k3s = snapshot
-            .k3s
-            .iter()
-            .flat_map(|it| it.linked.values().chain(it.upgrade.iter().flatten()));
-        let offered = snapshot.offers.iter().chain(k3s).flat_map(|offer| &offer.builds);
-        let files = snapshot.occupants.iter().filter_map(|(name, it)| Some((name, it.build()?)));
-        for (name, build) in offered.chain(files) {
-            snapshot.staged.insert(build.digest.clone());
-            if !snapshot.store.builds.contains_key(&build.digest) {
-                snapshot
-                    .store
-                    .unusable
-                    .insert((build.digest.clone(), name.clone()), "is missing".into());
-            }
+        if self.releases > 0 {
+            self.observe_k3s(request, &mut snapshot);
         }
         snapshot
     }
 
-    fn observe_k3s(&self, request: &Request) -> K3s {
+    fn observe_k3s(&self, request: &Request, snapshot: &mut Snapshot) {
         let (stored, current) = (&self.disk.store, offer("k3s", self.releases));
         let plugins = BTreeSet::from_iter(current.builds.keys().cloned());
-        let release =
-            Release { target: self.releases.to_string(), bin: bin(self.releases), plugins };
-        let mut k3s = K3s::default();
-        if !stored.state.is_managed() {
-            let linked = self.disk.occupants.values().filter_map(|occupant| match occupant {
-                Occupant::K3sLink(bin) => bin.clone(),
-                _ => None,
-            });
-            let bins = linked.chain([release.bin.clone()]);
-            k3s.linked = bins.map(|bin| (bin.clone(), offer("k3s", release_of(&bin)))).collect();
-        } else if request.follows_k3s(&stored.state)
-            && stored.state.k3s_seen.as_ref() != Some(&release.target)
-        {
-            k3s.upgrade = Some(Ok(current));
-        }
+        let release = Release { target: self.releases.to_string(), bin: bin(self.releases) };
+        let linked = self.disk.occupants.values().filter_map(|occupant| match occupant {
+            Occupant::K3sLink(bin) => bin.clone(),
+            _ => None,
+        });
+        let bins = linked.chain([release.bin.clone()]);
+        let linked = bins.map(|bin| (bin.clone(), offer("k3s", release_of(&bin)))).collect();
+        let is_due = request.follows_k3s(&stored.state) && !stored.state.has_seen(&release.target);
+        let upgrade = (is_due && stored.state.is_managed()).then_some(Ok(current));
         for (name, row) in stored.table().into_iter().flatten() {
-            if row.bundle.name() == "k3s" && release.plugins.contains(name) {
-                k3s.originals.insert(name.clone(), bin(row.build.size - 1000).join("cni"));
+            if row.bundle.name() == "k3s" && plugins.contains(&name) {
+                snapshot.originals.insert(name, bin(row.build.size - 1000).join("cni"));
             }
         }
-        K3s { release: Some(release), ..k3s }
+        let release = Some(release);
+        snapshot.k3s =
+            K3s { is_present: true, release, plugins, linked, upgrade, ..K3s::default() };
     }
 
     pub fn apply(&mut self, op: &Op) {
         let Snapshot { store, occupants, program, attachments, .. } = &mut self.disk;
-        let attachments = attachments.as_mut().unwrap();
         let has = |store: &Stored, builds: Builds| {
             builds.values().all(|it| store.builds.contains_key(&it.digest))
         };
@@ -210,20 +189,27 @@ impl Node {
                 assert!(has(store, bundle.builds.clone()), "{} came before its builds", bundle.id);
                 store.bundles.insert(bundle.id.clone(), bundle);
             }
-            Op::MendGeneration(manifest) | Op::PutGeneration(manifest) => {
-                assert!(manifest.table.values().all(|row| store.bundles.contains_key(&row.bundle)));
+            Op::PutGeneration(manifest) => {
+                assert!(
+                    manifest
+                        .layers
+                        .wishes()
+                        .all(|(_, it)| store.bundles.contains_key(&it.row.bundle))
+                );
                 store.generations.insert(manifest.number, Ok(manifest));
             }
             Op::Unmark(id) => drop(store.meta_bundles.remove(&id)),
             Op::PutProgram => *program = Program::Same,
             Op::SetAside(_) => self.displaced += 1,
-            Op::Place(name, Standing::Nothing) => drop(occupants.remove(&name)),
-            Op::Place(name, Standing::Entry) => drop(occupants.insert(name, Occupant::Entry)),
-            Op::Place(name, Standing::File(row)) => drop(occupants.insert(name, plugin(row.build))),
-            Op::Place(name, Standing::Link(to)) => {
+            Op::Place(name, DesiredFile::Nothing) => drop(occupants.remove(&name)),
+            Op::Place(name, DesiredFile::Entry) => drop(occupants.insert(name, Occupant::Entry)),
+            Op::Place(name, DesiredFile::Copy(row)) => {
+                drop(occupants.insert(name, plugin(row.build)))
+            }
+            Op::Place(name, DesiredFile::Link(to)) => {
                 occupants.insert(name, Occupant::K3sLink(to.parent().map(PathBuf::from)));
             }
-            Op::WriteState(state) => store.state = state,
+            Op::WriteState(state) => store.state = *state,
             Op::MoveAttachment(moved, number) => {
                 let same = attachments.iter_mut().filter(|it| it.container == moved.container);
                 same.for_each(|attachment| attachment.generation = number);

@@ -68,6 +68,11 @@ impl Scene {
         scene
     }
 
+    /// The same scene, with another stable directory.
+    pub fn moved_to(self, dir: StableDir) -> Self {
+        Self { dir, ..self }
+    }
+
     pub fn k3s(&self) -> &K3s {
         self.k3s.as_ref().expect("the scene has a k3s")
     }

@@ -3,6 +3,7 @@
 //! Each build is a copy of this program that ends with a NUL and two lines: its label, and the
 //! cniVersions that it speaks. It prints its label, and its request on standard error. Then it runs
 //! the first name in `DELEGATES` from `CNI_PATH`, as flannel runs bridge and bridge runs its IPAM.
+//! A label such as `v1.9.1` is also the version in its banner.
 
 use std::env;
 use std::fs::File;
@@ -20,6 +21,7 @@ fn main() -> io::Result<ExitCode> {
 
     let variable = |name| env::var(name).unwrap_or_default();
     match &*variable("CNI_COMMAND") {
+        "" if label.starts_with('v') => eprintln!("CNI recording plugin {label}"),
         "" => eprintln!("CNI recording plugin"),
         "VERSION" => println!(r#"{{"cniVersion":"1.0.0","supportedVersions":{versions}}}"#),
         _ => {

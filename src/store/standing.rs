@@ -1,0 +1,102 @@
+//! How far each build is trusted, and why.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::{Digest, PluginName};
+
+/// How many builds of one name are remembered.
+const REMEMBERED_MAX: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "standing", rename_all = "kebab-case")]
+pub enum Standing {
+    /// No trial could run. The first `heal` or `sync` that can make one does.
+    Untried {
+        reason: String,
+    },
+    /// It has not started a real pod yet.
+    Unproven,
+    Proven,
+    /// k3s and installers do not bring the same bytes back. The operator can.
+    Rejected {
+        by: Judge,
+        reason: String,
+    },
+}
+
+/// What rejected a build.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Judge {
+    /// The check against the network configurations.
+    Preflight,
+    Trial,
+    Rollback,
+}
+
+/// For each name, the builds that are anything but unproven, oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Standings(BTreeMap<PluginName, Vec<Remembered>>);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Remembered {
+    sha256: Digest,
+    #[serde(flatten)]
+    standing: Standing,
+}
+
+impl Standing {
+    pub fn is_untried(&self) -> bool {
+        matches!(self, Self::Untried { .. })
+    }
+
+    pub fn is_rejected(&self) -> bool {
+        matches!(self, Self::Rejected { .. })
+    }
+
+    /// Why it was rejected, if that was for a fault that cni-shim saw.
+    pub fn fault(&self) -> Option<&str> {
+        match self {
+            Self::Rejected { by: Judge::Preflight | Judge::Trial, reason } => Some(reason),
+            _ => None,
+        }
+    }
+}
+
+impl Standings {
+    pub fn of(&self, name: &PluginName, digest: &Digest) -> &Standing {
+        let found = self.0.get(name).into_iter().flatten().find(|it| it.sha256 == *digest);
+        found.map_or(&Standing::Unproven, |it| &it.standing)
+    }
+
+    /// The fault of a file that has several names, as k3s's has, under any of them.
+    pub fn fault_of(&self, digest: &Digest) -> Option<&str> {
+        self.0.keys().find_map(|name| self.of(name, digest).fault())
+    }
+
+    pub fn set(&mut self, name: &PluginName, digest: &Digest, standing: Standing) {
+        if *self.of(name, digest) == standing {
+            return;
+        }
+        let mut all = self.0.remove(name).unwrap_or_default();
+        all.retain(|it| it.sha256 != *digest);
+        if all.len() >= REMEMBERED_MAX {
+            all.remove(all.iter().position(|it| !it.standing.is_rejected()).unwrap_or(0));
+        }
+        if standing != Standing::Unproven {
+            all.push(Remembered { sha256: digest.clone(), standing });
+        }
+        if !all.is_empty() {
+            self.0.insert(name.clone(), all);
+        }
+    }
+
+    /// Takes a rejection back.
+    pub fn pardon(&mut self, name: &PluginName, digest: &Digest) {
+        if self.of(name, digest).is_rejected() {
+            self.set(name, digest, Standing::Unproven);
+        }
+    }
+}
