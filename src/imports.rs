@@ -68,7 +68,10 @@ fn read(name: Segments, modules: &mut BTreeMap<Segments, Module>) {
     let text = files.iter().find_map(|file| fs::read_to_string(file).ok()).unwrap();
     let mut module = Module::default();
     module.visit_file(&syn::parse_file(&text).unwrap());
-    module.children.iter().for_each(|it| read([&name[..], &[it.clone()]].concat(), modules));
+    module
+        .children
+        .iter()
+        .for_each(|it| read([&name[..], std::slice::from_ref(it)].concat(), modules));
     modules.insert(name, module);
 }
 

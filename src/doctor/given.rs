@@ -5,18 +5,12 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::Value;
 
+use super::facts::Given;
 use super::finding::Place;
 use super::{Finding, Id, Node, configs};
 use crate::catalog::{self, Delegates};
 use crate::netconf::given::{self, DEFINITION};
 use crate::netconf::{Caller, Need, Network, Unchecked};
-
-/// A network from a file on the command line, or a whole file that yields none.
-pub struct Given {
-    pub place: Place,
-    pub needs: Vec<Need>,
-    fault: Option<Finding>,
-}
 
 pub fn check(node: &Node) -> Vec<Finding> {
     let mut findings = Vec::from_iter(node.given.iter().filter_map(|given| given.fault.clone()));

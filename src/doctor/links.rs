@@ -6,7 +6,8 @@ use cni_shim_kernel::rtnl::Link;
 use cni_shim_kernel::sysctl;
 use ipnetwork::IpNetwork;
 
-use super::network::{Host, Routed, subnet_of};
+use super::network::{Host, subnet_of};
+use super::routed::Routed;
 use super::{Finding, Id, Node, Place};
 use crate::catalog::{self, Delegates, LinkKind};
 use crate::netconf::flannel::{self, SubnetEnv};

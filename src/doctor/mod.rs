@@ -7,6 +7,7 @@
 mod addresses;
 mod configs;
 mod entries;
+mod facts;
 mod finding;
 mod firewall;
 mod forwarding;
@@ -21,24 +22,21 @@ mod pods;
 mod pools;
 pub mod prometheus;
 mod providers;
+mod routed;
 mod runtime;
 mod standings;
 mod store;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
 use serde::Serialize;
 
+use self::facts::{Contents, Node};
 use self::finding::{Finding, Id, Place, Severity};
-use self::given::Given;
 use self::network::Host;
-use self::store::Contents;
-use crate::names::PluginName;
-use crate::netconf::{self, ConfFile, Need};
-use crate::node::{self, Runtime};
 use crate::pods::{GRACE, Survey, delegated_needs};
 use crate::store::Store;
+use crate::{netconf, node};
 
 const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
     store::check,
@@ -123,21 +121,6 @@ pub fn diagnose(store: &Store, conf_dir: Option<&PathBuf>, files: &[PathBuf]) ->
     }
 }
 
-/// What the checks look at.
-struct Node {
-    store: Store,
-    contents: Result<Contents>,
-    /// The runtime that uses the stable directory, or else the one that most likely runs the pods.
-    runtime: Option<Runtime>,
-    conf_dir: Option<PathBuf>,
-    files: Vec<ConfFile>,
-    given: Vec<Given>,
-    host: Result<Host>,
-    /// The needs of the networks that only multus's pods tell of.
-    delegated: Vec<Need>,
-    pods: crate::pods::Diagnosis,
-}
-
 impl Node {
     fn read(store: &Store, conf_dir: Option<&PathBuf>) -> Self {
         let dir = store.dir();
@@ -185,53 +168,5 @@ impl Node {
         };
         let of_pods = self.pods.gaps(self.runtime.as_ref()).into_iter().map(|gap| gap.to_string());
         gap.filter(|_| has_networks && self.is_real()).into_iter().chain(of_pods).collect()
-    }
-
-    /// The stable directory.
-    fn dir(&self) -> &Path {
-        self.store.dir()
-    }
-
-    /// False on a workstation, where the files on the command line are all that can be checked.
-    fn is_real(&self) -> bool {
-        self.dir().exists() || self.conf_dir.is_some()
-    }
-
-    fn bin_dirs(&self) -> Vec<PathBuf> {
-        let user = self.runtime.as_ref().filter(|runtime| runtime.uses(self.dir()));
-        user.map_or_else(|| vec![self.dir().into()], |runtime| runtime.bin_dirs.clone())
-    }
-
-    fn has_in_table(&self, name: &str) -> bool {
-        let (Ok(contents), Ok(name)) = (&self.contents, name.parse::<PluginName>()) else {
-            return false;
-        };
-        contents.table.contains_key(&name)
-    }
-
-    /// Whether pods run the plugin `name`. If no configurations are known, they may run any.
-    fn runs(&self, name: &str) -> bool {
-        self.conf_dir.is_none()
-            || self.needs_in_use().any(|(_, need)| need.plugin == name && need.elsewhere.is_none())
-    }
-
-    /// The needs of every configuration, each with the place that names it.
-    fn needs(&self) -> impl Iterator<Item = (Place, &Need)> {
-        let on_node = self
-            .files
-            .iter()
-            .flat_map(|file| &file.needs)
-            .chain(&self.delegated)
-            .map(|need| (Place::from(&need.file), need));
-        let given = self
-            .given
-            .iter()
-            .flat_map(|given| given.needs.iter().map(|need| (given.place.clone(), need)));
-        on_node.chain(given)
-    }
-
-    /// The needs of the configurations that pods use, and of those on the command line.
-    fn needs_in_use(&self) -> impl Iterator<Item = (Place, &Need)> {
-        self.needs().filter(|(_, need)| need.wins)
     }
 }

@@ -1,4 +1,4 @@
-//! The node's links and addresses, and the networks for whose pods the node is the gateway.
+//! The node's links and addresses.
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -9,9 +9,7 @@ use cni_shim_kernel::nftables::Ruleset;
 use cni_shim_kernel::rtnl::{Address, Link, NextHop, Rtnl};
 use ipnetwork::IpNetwork;
 
-use super::{Node, Place, addresses};
-use crate::catalog::{self, LinkKind, Ranges};
-use crate::netconf::{Fields, Need};
+use crate::catalog;
 
 /// Addresses that are reserved for documentation, so that only a default route leads to them.
 /// They are looked up in the routing tables. Nothing is sent.
@@ -21,7 +19,7 @@ const FAR_AWAY: [IpAddr; 2] = [
 ];
 
 pub struct Host {
-    links: Vec<Link>,
+    pub links: Vec<Link>,
     addresses: Vec<Address>,
     /// IPv4's first.
     default_routes: Vec<NextHop>,
@@ -86,64 +84,6 @@ impl Host {
     pub fn uplink(&self) -> Option<&Link> {
         self.default_link()
             .or_else(|| self.lans().map(|(link, _)| link).max_by_key(|link| link.mtu))
-    }
-}
-
-/// A network for whose pods the node is the gateway.
-pub struct Routed<'a> {
-    pub place: Place,
-    pub need: &'a Need,
-    /// The name of its bridge. A point-to-point network has none.
-    pub bridge: Option<&'a str>,
-    /// The node's address in each of the pods' subnets, as far as the configuration gives them.
-    pub gateways: Vec<IpNetwork>,
-}
-
-impl<'a> Routed<'a> {
-    pub fn all(node: &'a Node) -> impl Iterator<Item = Self> {
-        node.needs_in_use().filter_map(|(place, need)| Self::of(place, need))
-    }
-
-    fn of(place: Place, need: &'a Need) -> Option<Self> {
-        let config = &need.config;
-        let is_gateway =
-            ["isGateway", "isDefaultGateway"].iter().any(|key| config.field(key) == true);
-        // On a VLAN the gateway is another link than the bridge.
-        let has_vlan = config.field("vlan").as_u64().is_some_and(|vlan| vlan != 0);
-        let bridge = match catalog::get(&need.plugin)?.link? {
-            LinkKind::Bridge if is_gateway && !has_vlan => {
-                Some(config.text("bridge").unwrap_or("cni0"))
-            }
-            LinkKind::PointToPoint => None,
-            _ => return None,
-        };
-        let ranges = config.field("ipam").text("type").and_then(|ipam| catalog::get(ipam)?.ranges);
-        let pools = ranges
-            .filter(|ranges| *ranges == Ranges::HostLocal)
-            .and_then(|ranges| addresses::read_pools(need, ranges).ok());
-        let gateways = pools.into_iter().flatten().flat_map(|pool| pool.gateways).collect();
-        Some(Self { place, need, bridge, gateways })
-    }
-
-    /// Whether it gives pods their default route. A pod's further networks seldom use the uplink.
-    pub fn has_default_route(&self) -> bool {
-        let config = &self.need.config;
-        let mut routes = config.field("ipam").list("routes").iter();
-        config.field("isDefaultGateway") == true
-            || routes.any(|route| route.text("dst").is_some_and(|dst| dst.ends_with("/0")))
-    }
-
-    /// The link on which pods reach `gateway`, if it has any pods now.
-    pub fn link_with_pods<'h>(&self, host: &'h Host, gateway: IpNetwork) -> Option<&'h Link> {
-        let has = |link, cidr| host.addresses(link).any(|address| address == cidr);
-        match self.bridge {
-            Some(name) => host
-                .link(name)
-                .filter(|bridge| has(bridge, gateway) && host.ports(bridge).next().is_some()),
-            None => {
-                host.links.iter().find(|link| link.kind == "veth" && has(link, gateway.ip().into()))
-            }
-        }
     }
 }
 

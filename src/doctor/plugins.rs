@@ -8,8 +8,8 @@ use anyhow::Result;
 use nix::sys::statvfs::FsFlags;
 use serde_json::Value;
 
+use super::facts::Contents;
 use super::finding::some_of;
-use super::store::Contents;
 use super::{Finding, Id, Node, Place};
 use crate::netconf::{Fields, Need};
 use crate::node::same_file;

@@ -3,36 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 
-use anyhow::Result;
 use cni_shim_entry::layout::{ATTACHMENTS, STATE};
 use nix::sys::statvfs::FsFlags;
 
+use super::facts::Contents;
 use super::finding::some_of;
-use super::standings;
-use super::{Finding, Id, Node};
+use super::{Finding, Id, Node, standings};
 use crate::names::{BundleId, Digest, PluginName};
 use crate::relocation::Relocation;
 use crate::status::Following;
 use crate::store::place::mount_flags;
-use crate::store::{Build, Bundle, Depth, Layers, State, Store, Table};
+use crate::store::{Build, Depth, Store};
 use crate::{os, text};
-
-/// What the store holds.
-#[derive(Default)]
-pub struct Contents {
-    pub state: State,
-    pub layers: Layers,
-    pub table: Table,
-    pub bundles: BTreeMap<BundleId, Bundle>,
-}
-
-impl Contents {
-    pub fn read(store: &Store) -> Result<Self> {
-        let state = store.state()?;
-        let layers = store.active_layers(&state)?;
-        Ok(Self { table: layers.resolve(), layers, bundles: store.bundles()?, state })
-    }
-}
 
 const REPAIR: &str = "run `cni-shim sync`";
 

@@ -5,6 +5,7 @@ pub mod flannel;
 pub mod given;
 pub mod json;
 pub mod multus;
+mod need;
 mod network;
 mod template;
 #[cfg(test)]
@@ -14,7 +15,6 @@ mod walk;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::Value;
@@ -22,47 +22,10 @@ use serde_json::Value;
 use self::budget::Budget;
 pub use self::budget::Unchecked;
 pub use self::json::Fields;
+pub use self::need::Need;
 pub use self::network::{Network, plugins_beside};
 pub use self::walk::{Caller, plugin_of};
 use crate::node::{self, Kind, Runtime};
-
-/// The network that containerd adds to every pod.
-const LOOPBACK_NETWORK: &str = "cni-loopback";
-
-/// A plugin that a pod would run.
-#[derive(Clone, Debug)]
-pub struct Need {
-    /// The configuration that names it.
-    pub file: PathBuf,
-    pub plugin: String,
-    /// The build must speak one of them.
-    pub cni_versions: Vec<String>,
-    /// The bundle that the meta-plugin form asks for.
-    pub bundle: Option<String>,
-    /// What it would get on stdin, as far as that can be known.
-    pub config: Arc<Value>,
-    /// Pods use this file.
-    pub wins: bool,
-    /// A file outside the stable directory that serves it now.
-    pub elsewhere: Option<PathBuf>,
-    /// `elsewhere` is searched before the stable directory, so an entry would not be run.
-    pub hidden: bool,
-    /// A file outside the stable directory that is searched later, and so does not serve it now.
-    pub behind: Option<PathBuf>,
-    /// Another plugin runs it, and not the runtime.
-    pub is_delegate: bool,
-    /// It is named by the meta-plugin form.
-    pub is_meta: bool,
-    /// Its caller completes `config` at each call, so what is absent now may be there then.
-    pub derived: bool,
-}
-
-impl Need {
-    /// Whether it may be run though no file names it.
-    pub fn is_implicit(&self) -> bool {
-        self.derived || self.config["name"] == LOOPBACK_NETWORK
-    }
-}
 
 /// A file in the configuration directory.
 pub struct ConfFile {

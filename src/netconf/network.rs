@@ -12,6 +12,9 @@ use super::budget::Budget;
 use super::json::{self, Fields};
 use crate::node::{Kind, input};
 
+/// The network that containerd adds to every pod.
+pub const LOOPBACK_NETWORK: &str = "cni-loopback";
+
 #[derive(Clone, Debug)]
 pub struct Network {
     pub name: String,
@@ -27,7 +30,7 @@ impl Network {
     /// The network that containerd adds to every pod.
     pub fn loopback() -> Self {
         Self {
-            name: super::LOOPBACK_NETWORK.into(),
+            name: LOOPBACK_NETWORK.into(),
             cni_versions: vec!["0.3.1".into()],
             plugins: vec![json!({ "type": "loopback" })],
             disable_check: false,

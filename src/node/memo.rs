@@ -8,7 +8,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
-use super::RUN_DIR;
+/// Holds what commands share until the next boot. Only `heal` and `idle` make it.
+pub const RUN_DIR: &str = "/run/cni-shim";
 
 /// One question, and the place for its answer.
 pub struct Memo {

@@ -19,23 +19,16 @@ use std::path::{Path, PathBuf};
 
 use cni_shim_entry::layout::STORE;
 use containerd::Daemon;
+pub use memo::RUN_DIR;
 pub use process::Environment;
 use process::Process;
 use rancher::Settings;
 pub use rancher::{k3s_stable_dirs, running_k3s_bin};
-use runtime::Setting;
+use runtime::{DEFAULT_BIN_DIR, GENERATED_CONFIG, Setting};
 pub use runtime::{Kind, Runtime};
 
 pub use crate::os::same_file;
 use crate::text;
-
-const DEFAULT_BIN_DIR: &str = "/opt/cni/bin";
-
-/// Holds what commands share until the next boot. Only `heal` and `idle` make it.
-pub const RUN_DIR: &str = "/run/cni-shim";
-
-/// Where k3s and RKE2 write containerd's configuration, in their data dir.
-const GENERATED_CONFIG: &str = "agent/etc/containerd/config.toml";
 
 /// A variable that the plugins in `stable_dir` inherit from the running runtime.
 pub fn runtime_variable(stable_dir: &Path, name: &str) -> Option<String> {

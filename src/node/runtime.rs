@@ -3,8 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use super::process::Environment;
-use super::{DEFAULT_BIN_DIR, GENERATED_CONFIG, ask, input, same_file};
+use super::{ask, input, same_file};
 use crate::{catalog, text};
+
+pub const DEFAULT_BIN_DIR: &str = "/opt/cni/bin";
+
+/// Where k3s and RKE2 write containerd's configuration, in their data dir.
+pub const GENERATED_CONFIG: &str = "agent/etc/containerd/config.toml";
 
 #[derive(Clone, Debug)]
 pub struct Runtime {
