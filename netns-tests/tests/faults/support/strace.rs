@@ -63,6 +63,11 @@ impl Scene {
             calls[index].ordinal = calls[..=index].iter().filter(is_alike).count();
         }
         calls.retain(Syscall::changes_the_disk);
+        // The files of the reserve are all made alike, so the first stands for the rest.
+        let is_repeat = |path: &PathBuf| {
+            path.parent().is_some_and(|dir| dir.ends_with("reserve")) && !path.ends_with("0")
+        };
+        calls.retain(|call| !call.paths.iter().any(is_repeat));
         calls
     }
 
