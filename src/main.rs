@@ -31,17 +31,19 @@ mod source;
 mod status;
 mod store;
 mod text;
+mod timer;
 mod trace;
 mod trial;
 mod verify;
 mod version;
+mod watch;
 
 use std::ffi::{OsStr, OsString, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use cni_shim_entry::call::{Call, Verb};
-use cni_shim_entry::layout::SERVE_FLAG;
+use cni_shim_entry::layout::{SERVE_FLAG, TEAR_DOWN_FLAG};
 use cni_shim_entry::sys::{self, Process};
 
 // SAFETY: the crate is `no_main`, so this is the only `main`.
@@ -60,6 +62,11 @@ extern "C" fn start(_argc: c_int, argv: *const *const c_char, envp: *const *cons
     match args[..] {
         [_, flag, entry, ..] if flag.as_bytes() == SERVE_FLAG.to_bytes() => {
             serve::serve(Path::new(entry), &process.skip_args(3))
+        }
+        [_, flag, entry, ..] if flag.as_bytes() == TEAR_DOWN_FLAG.to_bytes() => {
+            os::open_standard_descriptors();
+            serve::teardown::run(Path::new(entry), &Call::from_env(process.env()));
+            0
         }
         [_, flag, _] if flag == trial::IPAM_FLAG => trial::serve_ipam(),
         [_] if Call::from_env(process.env()).verb() != Verb::None => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_int};
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -123,4 +123,13 @@ pub fn default_signal(which: Signal) -> bool {
 pub fn ignore_signal(which: Signal) {
     // SAFETY: as above.
     let _ = unsafe { signal(which, SigHandler::SigIgn) };
+}
+
+/// A file of the store must not become standard output because that was closed.
+pub fn open_standard_descriptors() {
+    while let Ok(null) = File::options().read(true).write(true).open("/dev/null")
+        && null.as_raw_fd() <= 2
+    {
+        let _ = null.into_raw_fd();
+    }
 }

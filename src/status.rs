@@ -11,6 +11,7 @@ use crate::k3s;
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::pods::Pods;
 use crate::store::attempt::Attempt;
+use crate::store::last_heal::LastHeal;
 use crate::store::top::Kind;
 use crate::store::{
     self, Build, Depth, Layers, Origin, Row, Standing, State, Store, Wish, hash_file,
@@ -34,6 +35,9 @@ pub struct Status {
     pub foreign: Vec<Foreign>,
     pub attachments: Attachments,
     pub tracing_until: Option<Time>,
+    /// `heal` runs by itself, as it does unless `--no-heal` was given.
+    pub heals: bool,
+    pub last_heal: Option<LastHeal>,
     pub warnings: Vec<String>,
 }
 
@@ -157,6 +161,8 @@ impl Status {
         Ok(Self {
             dir: store.dir().into(),
             managed: state.is_managed(),
+            heals: !state.no_heal,
+            last_heal: LastHeal::read(store),
             generation: state.active,
             bundles: table.values().map(|row| row.bundle.clone()).collect(),
             conf_dir: state.conf_dir(conf_dir, node::runtime_using(store.dir()).as_ref()),
@@ -182,7 +188,7 @@ impl Following {
         let release = store.k3s()?.release();
         let is_unseen = state.is_managed() && store.unseen_release(state).is_some();
         let refusal = release.as_ref().and_then(|it| state.refusal_of(&it.target));
-        let failure = || Attempt::read(store).filter(|_| is_unseen)?.failure();
+        let failure = || Some(Attempt::read(store).filter(|_| is_unseen)?.failure);
         let mut following = Self {
             follows: state.follows_k3s(),
             sync_due: is_unseen || refusal.is_some(),

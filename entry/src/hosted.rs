@@ -48,8 +48,9 @@ pub fn build_behind(path: &Path) -> Option<PathBuf> {
         .collect();
     let call = Call::from_env(env.iter().map(Vec::as_slice));
 
-    let lookup = Lookup::begin(site, &call);
-    if lookup.errands(site, &call).any() {
+    let mut lookup = Lookup::begin(site, &call);
+    let errands = lookup.errands();
+    if lookup.is_traced(&call) || errands.tear_down || errands.heal.is_some() {
         return None;
     }
     let route = lookup.settle(site, &call);

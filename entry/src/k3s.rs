@@ -1,25 +1,15 @@
-//! How an entry notices that k3s has been upgraded.
+//! What tells one release of k3s from the next.
 //!
 //! On a host, k3s moves the link `data/current`. Its container image, which k3d runs, has no such
 //! link: a new image brings another `/bin/cni`, and `data/cni` stays as it is on a volume.
 
-use crate::layout::{K3S_CURRENT, K3S_IMAGE_MULTICALL, K3S_MULTICALL};
+use crate::layout::{K3S_IMAGE_MULTICALL, K3S_MULTICALL};
 use crate::site::Site;
 use crate::sys;
 use crate::text::{Fingerprint, Text, decimal, fingerprint};
 
 /// How much of the target of k3s's link is compared.
 const FOLLOWED_MAX: usize = 1024;
-
-/// Whether k3s has another release than the one `seen`. Half-way through an upgrade it has none.
-pub fn has_moved(site: &mut Site, seen: &Fingerprint) -> bool {
-    let mut target = [0; FOLLOWED_MAX];
-    let link = site.at_top(&[b"..", K3S_CURRENT.as_bytes()]);
-    match link.and_then(|link| sys::read_link(link, &mut target)) {
-        Ok(target) => followed(target) != *seen,
-        Err(_) => image_release(site).is_some_and(|it| followed(it.as_bytes()) != *seen),
-    }
-}
 
 /// What the state keeps of the target of k3s's `current` link, or of an [`image_release`].
 pub fn followed(target: &[u8]) -> Fingerprint {

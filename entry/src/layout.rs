@@ -21,6 +21,7 @@ pub const GENERATIONS: &str = "generations";
 pub const BUILDS: &str = "builds";
 pub const ATTACHMENTS: &str = "attachments";
 pub const TALLY: &str = "tally";
+pub const WATCH: &str = "watch";
 
 /// The lookup table, in a generation's directory.
 pub const TABLE: &str = "table";
@@ -28,6 +29,11 @@ pub const TABLE: &str = "table";
 /// An entry hands a call over as `cni-shim --serve-entry ENTRY ARGV...`. It says nothing else, so
 /// that an entry of one release and the `cni-shim` of another always understand each other.
 pub const SERVE_FLAG: &core::ffi::CStr = c"--serve-entry";
+
+/// An entry asks for a pod's original chain to get its DEL as `cni-shim --tear-down ENTRY ARGV...`.
+pub const TEAR_DOWN_FLAG: &core::ffi::CStr = c"--tear-down";
+/// An entry starts `cni-shim heal --on-call PID`, with the process that has called it.
+pub const ON_CALL_FLAG: &core::ffi::CStr = c"--on-call";
 
 /// The longest plugin name.
 pub const NAME_MAX: usize = 128;

@@ -12,6 +12,8 @@
 #![deny(unsafe_code)]
 
 pub mod call;
+#[cfg(entry_program)]
+mod errand;
 pub mod head;
 #[cfg(not(entry_program))]
 pub mod hosted;
@@ -29,3 +31,4 @@ pub mod sys;
 pub mod table;
 pub mod tally;
 pub mod text;
+pub mod watch;

@@ -5,9 +5,9 @@ use crate::call::{Call, Verb};
 use crate::layout::{COMMAND, SERVE_FLAG};
 use crate::route::{self, Fault, Lookup};
 use crate::site::Site;
-use crate::successor;
 use crate::sys::{self, Access, File, Process};
 use crate::text::{Text, decimal};
+use crate::{errand, successor};
 
 /// Returns an exit status only if no build took this process over.
 pub fn main(process: &Process) -> i32 {
@@ -17,8 +17,15 @@ pub fn main(process: &Process) -> i32 {
         return report(b"?", &call, Fault::Unreadable(errno));
     }
 
-    let lookup = Lookup::begin(site, &call);
-    if lookup.errands(site, &call).any() {
+    let mut lookup = Lookup::begin(site, &call);
+    let errands = lookup.errands();
+    if errands.tear_down {
+        errand::tear_down(site, &call, process);
+    }
+    if let Some(watch) = errands.heal {
+        errand::start_heal(site, process, watch);
+    }
+    if lookup.is_traced(&call) {
         hand_over(site, process);
     }
     let route = lookup.settle(site, &call);

@@ -11,12 +11,12 @@ use crate::layout::ATTACHMENTS;
 use crate::line::{self, ABSENT};
 use crate::site::Site;
 use crate::sys::{self, Access, Errno, File, Lock};
-use crate::text::{Text, decimal, fingerprint, parse_decimal};
+use crate::text::{Fingerprint, Text, decimal, fingerprint, parse_decimal};
 
 pub const WIDTH: usize = 512;
 /// The most interfaces of one container that are recorded.
 pub const INTERFACES_MAX: u64 = 64;
-/// Seconds for which a record outlives its first DEL.
+/// Seconds for which a record outlives its first DEL, once the runtime has forgotten the pod.
 pub const DEL_GRACE: u64 = 300;
 /// Seconds for which a container's new interfaces count as delegates of its first ADD.
 const SETUP_WINDOW: u64 = 300;
@@ -42,6 +42,8 @@ pub struct Record {
     pub netns: Text<208>,
     /// A tag for each name whose entry has served an ADD of it. Empty if unknown.
     pub passed: Text<{ 16 * TAG + 1 }>,
+    /// The fingerprint of the [watched](crate::watch) paths at its first ADD, if that is known.
+    pub node: Option<Fingerprint>,
 }
 
 impl Record {
@@ -59,6 +61,7 @@ impl Record {
             pod,
             netns: Text::of(call.netns).unwrap_or_default(),
             passed: Text::new(),
+            node: None,
         }
     }
 
@@ -89,7 +92,7 @@ impl Record {
         fn optional<const N: usize>(field: &[u8]) -> Text<N> {
             Text::of(field).filter(|_| field != ABSENT).unwrap_or_default()
         }
-        let [interface, generation, added, deleted, outcome, pod, netns, passed] =
+        let [interface, generation, added, deleted, outcome, pod, netns, passed, node] =
             line::decode(0, line)?;
         Some(Self {
             interface: Text::of(interface)?,
@@ -100,6 +103,7 @@ impl Record {
             pod: optional(pod),
             netns: optional(netns),
             passed: optional(passed),
+            node: node.try_into().ok(),
         })
     }
 
@@ -116,9 +120,10 @@ impl Record {
             optional(self.pod.as_bytes()),
             optional(self.netns.as_bytes()),
             optional(self.passed.as_bytes()),
+            self.node.as_ref().map_or(ABSENT, |node| node),
         ];
-        // With a very long name and path there is no room for the tags.
-        line::encode(0, &fields).or_else(|| line::encode(0, fields.split_last()?.1))
+        // With a very long name and path there is no room for the last two.
+        (0..=2).find_map(|left_out| line::encode(0, fields.get(..fields.len() - left_out)?))
     }
 }
 
@@ -259,4 +264,9 @@ pub fn update(site: &mut Site, call: &Call, change: impl FnOnce(&mut Record)) {
 
 fn open_for(site: &mut Site, call: &Call, access: Access) -> Option<Records> {
     call.has_attachment().then(|| Records::open(site, call.container, access).ok())?
+}
+
+/// Notes the time of the attachment's first DEL.
+pub fn note_del(site: &mut Site, call: &Call, now: u64) {
+    update(site, call, |record| record.deleted = record.deleted.or(Some(now)));
 }

@@ -1,25 +1,29 @@
 //! Which build serves a call. The entry and the slow path both decide here.
 //!
 //! [`Lookup::begin`] reads the store, and can be repeated. [`Lookup::errands`] says what `cni-shim`
-//! should do first, and [`Lookup::settle`] records the call and gives its [`Route`].
+//! should do beside the call, and [`Lookup::settle`] records the call and gives its [`Route`].
 
 use core::ffi::CStr;
 
 use crate::call::{Call, Verb};
 use crate::head::Head;
-use crate::k3s;
 use crate::layout::{BUILDS, GENERATIONS, TABLE};
 use crate::record::{self, Record, Records};
 use crate::site::Site;
 use crate::sys::{self, Access, Errno, File, Lock, Process};
 use crate::table::{self, Row};
 use crate::tally::Tally;
-use crate::text::decimal;
+use crate::text::{Fingerprint, decimal};
+use crate::watch::{INTERVAL, Watch};
 
 /// How often a lookup starts again because its generation was pruned under it.
 const PRUNE_TRIES: u32 = 8;
 /// "Text file busy" lasts while a writer holds the build open: this many pauses of 20 ms.
 const BUSY_TRIES: u32 = 25;
+/// A DEL that comes this many seconds after the first is no longer part of the same chain.
+const DEL_SPAN: u64 = 60;
+/// While records are running out, `heal` is started this many seconds after the last.
+const SWEEP_INTERVAL: u64 = 2;
 
 /// Why a call cannot be served.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -113,18 +117,13 @@ impl Table {
     }
 }
 
-/// What `cni-shim` should do before the call goes on.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// What `cni-shim` should do beside the call.
+#[derive(Default)]
 pub struct Errands {
-    pub follow: bool,
-    pub sweep: bool,
-    pub trace: bool,
-}
-
-impl Errands {
-    pub fn any(self) -> bool {
-        self.follow || self.sweep || self.trace
-    }
+    /// `heal` is due.
+    pub heal: Option<Watch>,
+    /// This is a pod's first DEL, and plugins or configurations may have changed since its ADD.
+    pub tear_down: bool,
 }
 
 /// What the store says about a call, before anything is written.
@@ -135,6 +134,11 @@ pub struct Lookup {
     /// The generation on record for the attachment, if that counts for this call.
     held: Option<u64>,
     is_first_del: bool,
+    /// The runtime is sending the DEL again, so it may have failed.
+    is_repeated_del: bool,
+    /// The fingerprint of the watched paths, for the first ADD or DEL of an attachment.
+    node: Option<Fingerprint>,
+    errands: Errands,
     /// Open only for the first ADD of an attachment.
     tally: Option<Tally>,
 }
@@ -144,35 +148,44 @@ impl Lookup {
         let now = sys::now();
         let (head, active) = open_active(site);
         let is_add = call.verb() == Verb::Add;
-        let counts = |it: &Record| if is_add { it.takes_more_adds() } else { !it.has_expired(now) };
         let record = match call.verb() {
             Verb::Add | Verb::Del => record::read_for_change(site, call),
             _ => record::read(site, call),
         };
-        let (held, is_live) = match record.as_ref().filter(|record| counts(record)) {
-            Some(record) => (Some(record.generation), record.deleted.is_none()),
-            None => (None, false),
-        };
-        let is_first_add = is_add && held.is_none() && call.has_attachment();
+        let record = record.filter(|it| !is_add || it.takes_more_adds());
+        let deleted = record.filter(|_| call.verb() == Verb::Del).map(|it| it.deleted);
+        let is_first_del = deleted == Some(None);
+        let is_repeated_del =
+            deleted.flatten().is_some_and(|first| now.abs_diff(first) >= DEL_SPAN);
+        let is_first_add = is_add && record.is_none() && call.has_attachment();
         let tally = if is_first_add { Tally::open(site).ok() } else { None };
-        Self { now, head, active, held, is_first_del: is_live && call.verb() == Verb::Del, tally }
+
+        // Only one call of a chain looks.
+        let watch = if is_first_add || is_first_del { Watch::look(site) } else { None };
+        let node = watch.as_ref().map(|watch| watch.now);
+        let wants_sweep = tally.as_ref().is_some_and(Tally::is_nearly_full);
+        let ahead = if wants_sweep { INTERVAL - SWEEP_INTERVAL } else { 0 };
+        let errands = Errands {
+            heal: watch.filter(|watch| watch.is_due(now, ahead)),
+            tear_down: is_first_del && node.is_some() && record.is_some_and(|it| it.node != node),
+        };
+        let held = record.map(|record| record.generation);
+        Self { now, head, active, held, is_first_del, is_repeated_del, node, errands, tally }
     }
 
-    pub fn errands(&self, site: &mut Site, call: &Call) -> Errands {
-        let Some(head) = self.head else { return Errands::default() };
-        // A DEL never waits for a sync, and nor does a call that would not use what it brings.
-        let may_follow = self.held.is_none() && !matches!(call.verb(), Verb::Del | Verb::None);
-        Errands {
-            follow: may_follow && head.followed.is_some_and(|seen| k3s::has_moved(site, &seen)),
-            sweep: self.tally.as_ref().is_some_and(|tally| tally.wants_sweep(self.now)),
-            trace: call.verb() != Verb::None && head.is_tracing(self.now),
-        }
+    /// The errands, for whoever will run them.
+    pub fn errands(&mut self) -> Errands {
+        core::mem::take(&mut self.errands)
+    }
+
+    pub fn is_traced(&self, call: &Call) -> bool {
+        call.verb() != Verb::None && self.head.is_some_and(|head| head.is_tracing(self.now))
     }
 
     /// Records the call, which never fails it, and looks the name up.
     pub fn settle(self, site: &mut Site, call: &Call) -> Route {
         if self.is_first_del {
-            record::update(site, call, |record| record.deleted = record.deleted.or(Some(self.now)));
+            record::note_del(site, call, self.now);
         }
         let held = self.held.or_else(|| self.record_add(site, call));
 
@@ -184,12 +197,18 @@ impl Lookup {
             .filter(|_| !active.is_ok_and(|active| active.row.matches_daemon))
             .and_then(|held| Table::open(site, held).ok());
         let held = held_table.as_ref().and_then(|table| table.pick(name.as_bytes()).ok());
-        Route { active, held, _tables: [self.active.ok(), held_table] }
+        Route {
+            active,
+            held,
+            is_repeated_del: self.is_repeated_del,
+            _tables: [self.active.ok(), held_table],
+        }
     }
 
     fn record_add(&self, site: &mut Site, call: &Call) -> Option<u64> {
         let tally = self.tally.as_ref().filter(|tally| !tally.is_full())?;
         let mut record = Record::new(call, self.head?.generation, self.now);
+        record.node = self.node;
         record.note_passing(site.name().as_bytes());
         let records = Records::open(site, call.container, Access::Create).ok()?;
         if records.is_new() {
@@ -204,6 +223,7 @@ pub struct Route {
     pub active: Result<Pick, Fault>,
     /// The name's build in the attachment's generation, where that is not the active one.
     pub held: Option<Pick>,
+    is_repeated_del: bool,
     _tables: [Option<Table>; 2],
 }
 
@@ -212,10 +232,18 @@ impl Route {
         self.held.map_or(self.active, Ok)
     }
 
-    /// Whether the two builds speak different cniVersions, so that the request may have to decide.
+    /// Whether the active build may have to take over: the two speak different cniVersions, or the
+    /// pod's own may keep failing.
     pub fn is_in_doubt(&self) -> bool {
         let both = self.held.zip(self.active.ok());
         both.is_some_and(|(held, active)| held.row.versions != active.row.versions)
+            || self.second_choice().is_some()
+    }
+
+    /// The build that gets a repeated DEL if the pod's own fails it, so that an upgrade can cure that.
+    pub fn second_choice(&self) -> Option<Pick> {
+        let (held, active) = self.held.zip(self.active.ok()).filter(|_| self.is_repeated_del)?;
+        (held.row.digest != active.row.digest).then_some(active)
     }
 }
 

@@ -93,10 +93,14 @@ pub fn parse_decimal(digits: &[u8]) -> Option<u64> {
 /// The 64-bit FNV-1a hash of `bytes`, started from its offset basis XOR `seed`, in hex.
 /// It tells damage and change; it is no defence against forgery.
 pub fn fingerprint(seed: u64, bytes: &[u8]) -> Fingerprint {
-    let hash = bytes.iter().fold(0xcbf2_9ce4_8422_2325 ^ seed, |hash, byte| {
-        (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
-    });
+    let hash = hash(seed, bytes);
     core::array::from_fn(|digit| b"0123456789abcdef"[(hash >> (60 - 4 * digit)) as usize & 15])
+}
+
+pub fn hash(seed: u64, bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325 ^ seed, |hash, byte| {
+        (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
+    })
 }
 
 pub type Fingerprint = [u8; 16];

@@ -1,12 +1,14 @@
 //! Runs cni-shim's command line on a stable directory.
 
 use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
 
-use crate::{Caller, Component, Output, Run};
+use crate::{Caller, Component, Output, Run, wait_for};
 
 #[derive(Clone, Debug)]
 pub struct StableDir {
@@ -47,6 +49,24 @@ impl StableDir {
     #[track_caller]
     pub fn json(&self, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Value {
         self.command(args).arg("--json").run().ok().json()
+    }
+
+    /// Waits until no `heal` that a call has started is running.
+    pub fn wait_for_heal(&self) {
+        drop(self.hold_heal_off());
+    }
+
+    /// Keeps calls from starting `heal`, for as long as the returned file is open.
+    pub fn hold_heal_off(&self) -> File {
+        let watch = File::open(self.path.join(".cni-shim/watch")).unwrap();
+        wait_for("heal to end", || watch.try_lock().is_ok());
+        watch
+    }
+
+    /// As if `heal` had not run for a minute.
+    pub fn make_heal_due(&self) {
+        let watch = File::options().write(true).open(self.path.join(".cni-shim/watch")).unwrap();
+        watch.write_all_at(b"due", 0).unwrap();
     }
 
     /// Installs `source` as the bundle `NAME@VERSION`.

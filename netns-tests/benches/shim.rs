@@ -1,4 +1,4 @@
-//! What the shim costs: a call, an install, and the calls that meet a k3s upgrade.
+//! What the shim costs: a call, one that starts heal, an install, and the calls that meet a k3s upgrade.
 //!
 //! If `LAB_BASELINE` names another `cni-shim`, its calls and installs are measured side by side.
 
@@ -10,7 +10,9 @@ use std::time::Instant;
 use std::{env, fs, thread};
 
 use cni_shim_lab::measure::{Samples, heading};
-use cni_shim_lab::{Attachment, Caller, Component, Netns, Run, StableDir, files, k3s, node, sh};
+use cni_shim_lab::{
+    Attachment, Caller, Component, Netns, Run, StableDir, cache, files, k3s, node, sh,
+};
 use serde_json::{Value, json};
 
 const ROUNDS: usize = 800;
@@ -26,6 +28,7 @@ fn main() {
     let netns = Netns::new("pod").attachment().netns;
 
     calls(disk.path(), &netns);
+    errands(disk.path(), &netns);
     installs(disk.path());
     upgrades(disk.path(), &netns);
 }
@@ -110,6 +113,35 @@ fn calls(disk: &Path, netns: &str) {
     println!("\nThe entry has {size} bytes.");
 }
 
+/// The node holds more from row to row.
+fn errands(disk: &Path, netns: &str) {
+    const TIMES: usize = 15;
+    let (dir, config) = (stable_dir(Component::Shim, &disk.join("errands"), 10), portmap());
+    let list = json!({"name": "bench", "cniVersion": "1.0.0", "plugins": [config]});
+    heading(
+        &format!("A pod's first ADD, medians of {TIMES}"),
+        "Stale cache files | As usual | When it starts heal",
+    );
+    for (row, stale) in [0, 20_000].into_iter().enumerate() {
+        (0..stale).for_each(|it| {
+            cache::write(cache::RUNTIME, &list, &pod(it, "/run/netns/gone"), &json!({}))
+        });
+        let mut samples = <[Samples; 2]>::default();
+        for turn in 0..2 * TIMES {
+            if turn % 2 == 1 {
+                dir.make_heal_due();
+            }
+            // Both kinds follow a call, so that neither finds the caches cold.
+            dir.caller().call("VERSION", &config, &Attachment::default()).ok();
+            let pod = pod(usize::MAX - 2 * TIMES * row - turn, netns);
+            samples[turn % 2].take(|| dir.caller().call("ADD", &config, &pod)).ok();
+            dir.wait_for_heal();
+        }
+        println!("| {stale} | {:.2} ms | {:.2} ms |", samples[0].p50(), samples[1].p50());
+    }
+    fs::remove_dir_all(cache::RUNTIME).unwrap();
+}
+
 /// A stable directory that serves portmap among `names` names.
 fn stable_dir(program: Component, path: &Path, names: usize) -> StableDir {
     let source = path.with_extension("source");
@@ -160,6 +192,7 @@ fn upgrades(disk: &Path, netns: &str) {
         usual.push(slowest_of_many(&dir, 2 * release * TOGETHER, netns));
         unpack_k3s(&data, release);
         upgraded.push(slowest_of_many(&dir, (2 * release + 1) * TOGETHER, netns));
+        dir.wait_for_heal();
         assert_eq!(dir.json(["status"])["generation"], release + 1, "one sync for each upgrade");
     }
 

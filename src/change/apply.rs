@@ -16,7 +16,7 @@ use super::target::DesiredFile;
 use super::workspace::Workspace;
 use crate::executable::{self, ENTRY};
 use crate::names::{Generation, PluginName};
-use crate::store::attempt::{Attempt, Progress};
+use crate::store::attempt::Attempt;
 use crate::store::disk::{self, At};
 use crate::store::top::{self, Found};
 use crate::store::{Store, program};
@@ -117,7 +117,7 @@ impl Writer<'_> {
             Op::CopyRecords(earlier) => store.copy_records(earlier),
             Op::RemoveMarkers => store.remove_format_1_markers(),
             Op::NoteFailedSync(reason) => {
-                Attempt::note(store, Progress::Failed(reason.clone()));
+                Attempt::note(store, reason);
                 Ok(())
             }
             Op::RemoveGeneration(number) => {

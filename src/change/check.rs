@@ -261,7 +261,6 @@ impl Checker<'_> {
         if failure.is_some() || self.options.no_trial || is_same || networks.is_empty() {
             return Comparison { failure, ..comparison };
         }
-        (self.options.on_trial)(store);
         let trial = trial::run(networks, &candidate, &active, scope);
         let aborted = Vec::from_iter(trial.aborted.clone());
         let failure = fail(None, "refused, since the trial did not end", aborted).or_else(|| {

@@ -41,7 +41,7 @@ pub enum Op {
     CopyRecords(Store),
     /// Ends a migration.
     RemoveMarkers,
-    /// Leaves the reason why k3s's upgrade could not be followed, and holds the next try off.
+    /// Leaves the reason why k3s's upgrade could not be followed.
     NoteFailedSync(String),
     RemoveGeneration(Generation),
     RemoveBundle(BundleId),

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 
-use super::request::{Request, Trigger};
+use super::request::Request;
 use super::snapshot::Snapshot;
 use super::target::{DesiredFile, StoreFate, Target, digest_in};
 use crate::names::{Digest, PluginName};
@@ -42,14 +42,14 @@ pub fn inspect(
         let is_hash_due = is_strict || is_active && !was_active || stage.file(digest).is_some();
         let depth = match request {
             _ if !is_hash_due || hashed.contains(digest) => Depth::Size,
-            Request::Sync(Trigger::Heal) => Depth::RecentContent,
+            _ if request.is_unattended() => Depth::RecentContent,
             _ => Depth::Content,
         };
         let Err(damage) = examine(store, stage, name, build, depth) else {
             hashed.extend((depth != Depth::Size).then_some(digest));
             continue;
         };
-        if stage_copy(store, request, stage, snapshot, name, digest) {
+        if stage_copy(store, stage, snapshot, name, digest) {
             inventory.staged.insert((digest.clone(), name.clone()), damage.to_string());
             continue;
         }
@@ -109,7 +109,6 @@ fn examine(
 /// Stages a build from wherever its content still is, and returns whether that was anywhere.
 fn stage_copy(
     store: &Store,
-    request: &Request,
     stage: &mut Stage,
     snapshot: &Snapshot,
     name: &PluginName,
@@ -121,7 +120,7 @@ fn stage_copy(
             let _ = stage.add_file(&store.build_file(digest));
         }
     }
-    for bundle in snapshot.store.bundles.values().filter(|_| !request.is_on_call()) {
+    for bundle in snapshot.store.bundles.values() {
         let has_it = bundle.builds.get(name).is_some_and(|it| it.digest == *digest);
         if has_it && stage.file(digest).is_none() {
             let _ = Source::open(bundle.source.as_ref()).and_then(|it| it.restage(stage, name));

@@ -24,8 +24,6 @@ pub struct Options {
     /// The running `cni-shim`, which a change copies into the stable directory.
     pub own_path: PathBuf,
     pub patience: Patience,
-    /// Called before each trial, which takes far longer than the rest of a change.
-    pub on_trial: fn(&Store),
 }
 
 pub enum Request {
@@ -35,16 +33,20 @@ pub enum Request {
         all: bool,
         /// `--follow` or `--no-follow`.
         follow: Option<bool>,
+        /// `--heal` or `--no-heal`.
+        heal: Option<bool>,
         require_plugins: bool,
     },
     Install {
         import: Import,
         activate: bool,
         follow: Option<bool>,
+        heal: Option<bool>,
     },
     /// Keep the node on the items of a declaration. It syncs too.
     Apply {
         imports: Vec<Import>,
+        heal: Option<bool>,
         require_plugins: bool,
     },
     Use {
@@ -73,7 +75,7 @@ pub enum Request {
 pub enum Trigger {
     Operator,
     Heal,
-    /// A call that noticed a k3s upgrade. A pod waits for it, so it repairs only what is quick.
+    /// A `heal` that a call has started.
     Call,
 }
 
@@ -95,7 +97,6 @@ impl Request {
     /// Whether it checks and repairs the whole store, follows packages and tries untried builds.
     pub fn is_thorough(&self) -> bool {
         matches!(self, Self::TakeOver { .. } | Self::Apply { .. } | Self::Sync(_))
-            && !self.is_on_call()
     }
 
     /// Whether it takes over a directory that is not yet managed.
@@ -120,6 +121,21 @@ impl Request {
     /// Whether it gives a k3s release that was refused another chance.
     pub fn retries_release(&self) -> bool {
         matches!(self, Self::Sync(Trigger::Operator))
+    }
+
+    /// `--heal` or `--no-heal`.
+    pub fn heal(&self) -> Option<bool> {
+        match self {
+            Self::TakeOver { heal, .. } | Self::Install { heal, .. } | Self::Apply { heal, .. } => {
+                *heal
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether no person has asked for it.
+    pub fn is_unattended(&self) -> bool {
+        matches!(self, Self::Sync(Trigger::Heal | Trigger::Call))
     }
 
     pub fn is_on_call(&self) -> bool {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 
-use super::flags::Checked;
+use super::flags::{Checked, Healing};
 use super::{Context, Exit, change, pod};
 use crate::change::Request;
 use crate::declaration::{self, Item};
@@ -32,6 +32,9 @@ pub struct Args {
     /// If the file declares no plugins, fail while there are none to take over
     #[arg(long)]
     require_plugins: bool,
+
+    #[command(flatten)]
+    healing: Healing,
 
     #[command(flatten)]
     flags: Checked,
@@ -95,6 +98,10 @@ pub fn run(context: &Context, args: Args, items: Vec<Pending>) -> Result<Exit> {
         }
     };
     let imports = items.into_iter().map(import).collect::<Result<_>>()?;
-    let request = Request::Apply { imports, require_plugins: args.require_plugins };
-    change::run(context, args.flags, &request)
+    let request = Request::Apply {
+        imports,
+        heal: args.healing.choice(),
+        require_plugins: args.require_plugins,
+    };
+    change::set_up(context, args.flags, &request)
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::flags::Changing;
 use super::{Context, Exit, Report, change};
 use crate::change::report::Released;
-use crate::change::{Chosen, Request};
+use crate::change::{Change, Chosen, Request};
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::pods::{Builds, Pod, PodId, Pods, Stage, State};
 use crate::store::attachments::{Attachment, count_pods};
@@ -218,7 +218,8 @@ fn release(context: &Context, args: Release) -> Result<Exit> {
         None if args.all => Chosen::All,
         None => Chosen::Named(args.pods),
     };
-    let released = change::make(context, args.flags.into(), &Request::Release(pods))?.released();
+    let released =
+        change::make(context, args.flags.into(), &Request::Release(pods), Change::released)?;
     context.show(&released)?;
     Ok(args.flags.exit(released.changed))
 }

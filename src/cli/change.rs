@@ -1,7 +1,6 @@
 //! The commands that only make a request, and how every change is shown.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use anyhow::Result;
 use clap::Args;
@@ -11,9 +10,8 @@ use super::{Context, Exit, Report, output};
 use crate::change::report::{Difference, Outcome};
 use crate::change::{self, Change, KEEP, Options, Pruning, Removal, Request, Trigger};
 use crate::names::{BundleId, Generation, PluginName};
-use crate::store::attempt::{Attempt, Progress};
-use crate::store::lock::{Busy, Patience};
-use crate::{serve, text};
+use crate::store::lock::Patience;
+use crate::{node, text, timer, watch};
 
 #[derive(Args)]
 pub struct Use {
@@ -50,29 +48,12 @@ pub fn rollback(context: &Context, Rollback { generation, only, flags }: Rollbac
 pub struct Sync {
     #[command(flatten)]
     flags: Checked,
-    /// How the slow path runs it
-    #[arg(long, hide = true)]
-    on_call: bool,
 }
 
-pub fn sync(context: &Context, Sync { flags, on_call }: Sync) -> Result<Exit> {
-    if !on_call {
-        let outcome = make(context, flags, &Request::Sync(Trigger::Operator))?.outcome();
-        let exit = conclude(context, flags.changing, &outcome)?;
-        return Ok(if say_unfollowed("error", &outcome) { Exit::Failed } else { exit });
-    }
-    let options = Options {
-        patience: Patience::Until(Instant::now() + serve::PATIENCE),
-        on_trial: |store| Attempt::note(store, Progress::OnTrial),
-        ..options(context, flags)?
-    };
-    let change = change::run(&options, &Request::Sync(Trigger::Call)).inspect_err(|error| {
-        // A lock that is held says nothing about the release, so the next call tries again.
-        if !error.is::<Busy>() {
-            Attempt::note(&options.store, Progress::Failed(output::explain(error)));
-        }
-    })?;
-    context.show(&change.outcome())
+pub fn sync(context: &Context, Sync { flags }: Sync) -> Result<Exit> {
+    let outcome = make(context, flags, &Request::Sync(Trigger::Operator), Change::outcome)?;
+    let exit = conclude(context, flags.changing, &outcome)?;
+    Ok(if say_unfollowed("error", &outcome) { Exit::Failed } else { exit })
 }
 
 #[derive(Args)]
@@ -111,7 +92,7 @@ pub struct Prune {
 }
 
 pub fn prune(context: &Context, Prune { keep, flags }: Prune) -> Result<Exit> {
-    let outcome = make(context, flags.into(), &Request::Prune { keep })?.outcome();
+    let outcome = make(context, flags.into(), &Request::Prune { keep }, Change::outcome)?;
     let exit = conclude(context, flags, &outcome)?;
     if !context.json {
         let Pruning { kept_generations, kept_bundles, .. } = &outcome.pruning;
@@ -133,17 +114,48 @@ fn options(context: &Context, flags: Checked) -> Result<Options> {
         no_trial: flags.no_trial,
         own_path: context.own_path.clone(),
         patience: Patience::Forever(output::say),
-        on_trial: |_| {},
     })
 }
 
-/// Makes the change or, with `--dry-run`, works it out.
-pub fn make(context: &Context, flags: Checked, request: &Request) -> Result<Change> {
-    change::run(&options(context, flags)?, request)
+/// Makes the change or, with `--dry-run`, works it out, and returns its `report`.
+pub fn make<T>(
+    context: &Context,
+    flags: Checked,
+    request: &Request,
+    report: fn(&Change) -> T,
+) -> Result<T> {
+    let options = options(context, flags)?;
+    let (store, was_current) = (&options.store, watch::is_current(&options.store));
+    let report = report(&change::run(&options, request)?);
+    if !options.dry_run && store.root().exists() {
+        let (conf_dir, files) =
+            context.configurations(store, node::runtime_using(store.dir()).as_ref());
+        let seen = watch::renew(store, conf_dir.as_deref(), &files);
+        // What this change has written itself is no reason for a call to start heal.
+        watch::note(store, seen.filter(|_| was_current || request.is_thorough()), None);
+    }
+    Ok(report)
+}
+
+/// Runs `install` or `apply`, which also see to the timer.
+pub fn set_up(context: &Context, flags: Checked, request: &Request) -> Result<Exit> {
+    let mut outcome = make(context, flags, request, Change::outcome)?;
+    let (store, dry_run) = (context.store()?, flags.changing.dry_run);
+    let is_wanted = request.heal().unwrap_or_else(|| !store.state().is_ok_and(|it| it.no_heal));
+    match timer::arrange(store.dir(), is_wanted, context.is_in_pod, dry_run) {
+        Ok(timer::Arrangement { changed, summary }) => {
+            outcome.changed |= changed;
+            outcome.notes.extend(summary.filter(|_| outcome.changed));
+        }
+        Err(error) => outcome.warnings.push(format!("heal has no timer: {error:#}")),
+    }
+    let exit = conclude(context, flags.changing, &outcome);
+    say_unfollowed("warning", &outcome);
+    exit
 }
 
 pub fn run(context: &Context, flags: Checked, request: &Request) -> Result<Exit> {
-    let outcome = make(context, flags, request)?.outcome();
+    let outcome = make(context, flags, request, Change::outcome)?;
     let exit = conclude(context, flags.changing, &outcome);
     say_unfollowed("warning", &outcome);
     exit

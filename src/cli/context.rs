@@ -14,6 +14,8 @@ pub struct Context {
     pub dir: PathBuf,
     pub conf_dir: Option<PathBuf>,
     pub json: bool,
+    /// It runs with `--root`.
+    pub is_in_pod: bool,
     /// The running program.
     pub own_path: PathBuf,
 }

@@ -42,3 +42,21 @@ impl Changing {
         if self.exit_code && changed { Exit::ChangeDue } else { Exit::Done }
     }
 }
+
+/// Those of `install` and `apply` that say whether the node heals by itself.
+#[derive(Args, Clone, Copy)]
+pub struct Healing {
+    /// From now on, run no timer, and free and restore nothing unless `heal` is run by hand
+    #[arg(long, conflicts_with = "heal", display_order = 80)]
+    no_heal: bool,
+
+    /// Undo an earlier --no-heal
+    #[arg(long, display_order = 81)]
+    heal: bool,
+}
+
+impl Healing {
+    pub fn choice(self) -> Option<bool> {
+        (self.heal || self.no_heal).then_some(self.heal)
+    }
+}

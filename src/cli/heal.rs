@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::flags::Changing;
 use super::{Context, Exit, Report};
-use crate::heal::{self, Options, Outcome};
+use crate::heal::{self, Occasion, Options, Outcome};
 use crate::{node, text};
 
 /// The text shows this many items of one kind and outcome. The JSON has them all.
@@ -18,17 +18,31 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
     grace: Duration,
 
+    /// How an entry runs it, with the process that has called the entry
+    #[arg(long, hide = true, value_name = "PID")]
+    on_call: Option<i32>,
+
     #[command(flatten)]
     flags: Changing,
 }
 
-pub fn run(context: &Context, Args { grace, flags }: Args) -> Result<Exit> {
+pub fn run(context: &Context, Args { grace, on_call, flags }: Args) -> Result<Exit> {
+    if on_call.is_some() && !heal::step_back() {
+        return Ok(Exit::Done);
+    }
     let store = &context.store()?;
     let runtime = node::runtime_using(store.dir());
-    let (_, files) = context.configurations(store, runtime.as_ref());
-    let needs = &Vec::from_iter(files.into_iter().flat_map(|file| file.needs));
+    let (conf_dir, files) = context.configurations(store, runtime.as_ref());
+    let needs = &Vec::from_iter(files.iter().flat_map(|file| file.needs.clone()));
     let options = Options { store, needs, grace, dry_run: flags.dry_run };
-    let report = heal::run(&options, runtime.as_ref(), &context.own_path)?;
+    let occasion = Occasion {
+        own_path: &context.own_path,
+        runtime: runtime.as_ref(),
+        conf_dir: conf_dir.as_deref(),
+        files: &files,
+        caller: on_call,
+    };
+    let report = heal::run(&options, &occasion)?;
     context.show(&report)?;
     let has_unrepaired = report.items.iter().any(|it| it.remains && it.outcome != Outcome::Due);
     Ok(match flags.exit(report.changed) {

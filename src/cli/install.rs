@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::ArgGroup;
 
-use super::flags::Checked;
+use super::flags::{Checked, Healing};
 use super::{Context, Exit, change};
 use crate::change::Request;
 use crate::names::{BundleId, PluginName};
@@ -54,6 +54,9 @@ pub struct Args {
     follow: bool,
 
     #[command(flatten)]
+    healing: Healing,
+
+    #[command(flatten)]
     flags: Checked,
 }
 
@@ -68,14 +71,15 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
         .transpose()?;
     let only = args.only.into_iter().collect();
     let follow = (args.follow || args.no_follow).then_some(args.follow);
+    let heal = args.healing.choice();
 
     let Args { label, all, require_plugins, no_activate, flags, .. } = args;
     let request = match source {
         Some(source) => {
             let import = Import { source, label, only, all, sha256, lines: None };
-            Request::Install { import, activate: !no_activate, follow }
+            Request::Install { import, activate: !no_activate, follow, heal }
         }
-        None => Request::TakeOver { only, all, follow, require_plugins },
+        None => Request::TakeOver { only, all, follow, heal, require_plugins },
     };
-    change::run(context, flags, &request)
+    change::set_up(context, flags, &request)
 }

@@ -23,8 +23,6 @@ mod version;
 mod which;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::os::fd::{AsRawFd, IntoRawFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
@@ -65,11 +63,12 @@ fn dispatch(cli: Cli, own_path: PathBuf) -> Result<Exit> {
         Some(Command::Apply(args)) => apply::read(args, &own_path, root.as_deref())?,
         _ => Vec::new(),
     };
+    let is_in_pod = root.is_some();
     let home = own_path.parent().filter(|_| root.is_none()).map(PathBuf::from);
     let own_path = root.map(|root| pod::enter(&root, &own_path)).unwrap_or(Ok(own_path))?;
     let dir = resolve(&cli.dir.unwrap_or_else(|| default_dir(home)))?;
     let conf_dir = cli.conf_dir.as_deref().map(resolve).transpose()?;
-    let context = &Context { dir, conf_dir, json: cli.json, own_path };
+    let context = &Context { dir, conf_dir, json: cli.json, is_in_pod, own_path };
     match cli.command {
         None => version::run(context),
         Some(Command::Install(args)) => install::run(context, args),
@@ -125,10 +124,5 @@ fn resolve(path: &Path) -> Result<PathBuf> {
 fn tidy_process() {
     umask(Mode::from_bits_truncate(0o022));
     os::default_signal(Signal::SIGCHLD);
-    // A file of the store must not become standard output because that was closed.
-    while let Ok(null) = File::options().read(true).write(true).open("/dev/null")
-        && null.as_raw_fd() <= 2
-    {
-        let _ = null.into_raw_fd();
-    }
+    os::open_standard_descriptors();
 }

@@ -43,6 +43,7 @@ impl Report for Status {
             }
             self.declaration.iter().for_each(|it| fact("Declaration", declaration(it)));
             fact("Pods", attachments(&self.attachments));
+            fact("Healing", healing(self));
         }
         self.tracing_until.iter().for_each(|until| fact("Tracing", format!("until {until}")));
         if !self.retired.is_empty() {
@@ -93,6 +94,22 @@ fn following(k3s: &Following) -> String {
     k3s.hidden.iter().for_each(|(name, bundle)| overrides.entry(bundle).or_default().push(name));
     let replaces = |(bundle, names)| format!("; {bundle} replaces its {}", text::list(names));
     standing + &overrides.into_iter().map(replaces).collect::<String>()
+}
+
+fn healing(status: &Status) -> String {
+    let mut parts = vec![String::from(if status.heals { "on" } else { "off" })];
+    let Some(last) = &status.last_heal else { return parts.concat() + "; heal has not run yet" };
+    parts.push(format!("heal last ran at {}", last.time));
+    parts.push(last.repairs.as_ref().map_or("it has repaired nothing".into(), |it| {
+        format!("at {} it made {}, such as: {}", it.time, text::count(it.count, "repair"), it.first)
+    }));
+    if last.faults > 0 {
+        parts.push(format!(
+            "it left {}, which `cni-shim heal` shows",
+            text::count(last.faults, "fault")
+        ));
+    }
+    parts.join("; ")
 }
 
 fn declaration(Declaration { pinned, held }: &Declaration) -> String {

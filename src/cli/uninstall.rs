@@ -4,17 +4,17 @@ use anyhow::Result;
 
 use super::flags::Checked;
 use super::{Context, Exit, Report, change};
-use crate::change::Request;
 use crate::change::report::Uninstalled;
+use crate::change::{Change, Request};
 use crate::store::Build;
-use crate::{heal, pods, text};
+use crate::{heal, pods, text, timer};
 
 pub fn run(context: &Context, flags: Checked) -> Result<Exit> {
     let store = &context.store()?;
     let needs = &context.needs(store);
     let bundles = store.bundles().unwrap_or_default();
     let had_native = bundles.values().flat_map(|it| it.builds.values()).any(Build::is_native);
-    let mut outcome = change::make(context, flags, &Request::Uninstall)?.uninstalled();
+    let mut outcome = change::make(context, flags, &Request::Uninstall, Change::uninstalled)?;
     let (grace, dry_run) = (pods::GRACE, flags.changing.dry_run);
     let retire = || heal::retire_native_table(&heal::Options { store, needs, grace, dry_run });
     match had_native.then(retire).flatten() {
@@ -22,6 +22,10 @@ pub fn run(context: &Context, flags: Checked) -> Result<Exit> {
             outcome.warnings.push(item.to_string())
         }
         item => outcome.removed_native_table = item.is_some(),
+    }
+    match timer::remove(store.dir(), dry_run) {
+        Ok(was_there) => outcome.changed |= was_there,
+        Err(error) => outcome.warnings.push(format!("heal's timer is still there: {error:#}")),
     }
     context.show(&outcome)?;
     Ok(flags.changing.exit(outcome.changed))

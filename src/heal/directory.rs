@@ -1,27 +1,60 @@
 //! Repairs the stable directory, as `sync` does.
 
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 
-use super::{Item, Options, Subject};
+use super::options::{Occasion, Options};
+use super::report::{Item, Outcome, Subject};
 use crate::change::{self, Request, Trigger};
 use crate::relocation::Relocation;
-use crate::store::disk;
+use crate::store::attempt::Attempt;
 use crate::store::lock::{Busy, Patience};
-use crate::text;
+use crate::store::{State, disk};
+use crate::{text, watch};
 
 /// How long a change, or k3s's own upgrade, may keep the pods' repairs waiting.
 const PATIENCE: Duration = Duration::from_secs(10);
+const SYNC: &str = "sync the stable directory";
+/// An installer may still be at work, so the directory is synced again if it has changed meanwhile.
+const ROUNDS: usize = 3;
 
-/// `own_path` is the running `cni-shim`. A directory that is not managed is left as it is.
-pub fn sync(options: &Options, own_path: &Path) -> Vec<Item> {
+/// Syncs, and tells the entries what has been seen. A directory that is not managed is left as it is.
+pub fn sync(options: &Options, occasion: &Occasion) -> Vec<Item> {
+    let (store, mut items) = (options.store, Vec::<Item>::new());
+    let renew = || {
+        let is_real = !options.dry_run && store.root().exists();
+        is_real.then(|| watch::renew(store, occasion.conf_dir, occasion.files)).flatten()
+    };
+    let note = |seen: Option<_>| seen.into_iter().for_each(|it| watch::note(store, Some(it), None));
+    let mut seen = renew();
+    for round in 1..=ROUNDS {
+        items.retain(|item| item.outcome == Outcome::Done);
+        let Some(more) = sync_once(options, occasion) else {
+            let busy = Item::due(Subject::StableDirectory, SYNC, "");
+            items.push(busy.skipped("another cni-shim, or k3s, holds its lock"));
+            // No state has this fingerprint, so the next call tries again.
+            note(seen.map(|_| [b'0'; 16]));
+            return items;
+        };
+        items.extend(more);
+        let now = renew();
+        if now == seen || round == ROUNDS {
+            break;
+        }
+        seen = now;
+    }
+    note(seen);
+    items
+}
+
+/// `None` if the store's lock was not to be had.
+fn sync_once(options: &Options, occasion: &Occasion) -> Option<Vec<Item>> {
     let store = match Relocation::of(options.store) {
         // The directory that k3s now uses is the one to protect, whichever of the two was named.
         Some(relocation) => relocation.to,
         None if options.store.root().exists() => options.store.clone(),
-        None => return Vec::new(),
+        None => return Some(Vec::new()),
     };
     let change = change::Options {
         store,
@@ -29,17 +62,23 @@ pub fn sync(options: &Options, own_path: &Path) -> Vec<Item> {
         dry_run: options.dry_run,
         force: false,
         no_trial: false,
-        own_path: own_path.into(),
+        own_path: occasion.own_path.into(),
         patience: Patience::Until(Instant::now() + PATIENCE),
-        on_trial: |_| {},
     };
-    let item = |why: String| Item::due(Subject::StableDirectory, "sync the stable directory", why);
-    let outcome = match change::run(&change, &Request::Sync(Trigger::Heal)) {
+    let item = |why: String| Item::due(Subject::StableDirectory, SYNC, why);
+    let trigger = if occasion.caller.is_some() { Trigger::Call } else { Trigger::Heal };
+    let outcome = match change::run(&change, &Request::Sync(trigger)) {
         Ok(change) => change.outcome(),
-        Err(error) if error.is::<Busy>() => {
-            return vec![Item { remains: false, ..item(String::new()).left(error.to_string()) }];
+        Err(error) if error.is::<Busy>() => return None,
+        Err(error) => {
+            let reason = disk::explain(&error);
+            let is_due =
+                |state: State| change.store.unseen_release(&state).is_some() && state.follows_k3s();
+            if !options.dry_run && change.store.state().is_ok_and(is_due) {
+                Attempt::note(&change.store, &reason);
+            }
+            return Some(vec![item(String::new()).tried(Err(anyhow!(reason)))]);
         }
-        Err(error) => return vec![item(String::new()).tried(Err(anyhow!(disk::explain(&error))))],
     };
 
     let repairs = outcome.repaired.iter().map(|it| format!("repair {it}"));
@@ -63,5 +102,5 @@ pub fn sync(options: &Options, own_path: &Path) -> Vec<Item> {
     let unfollowed =
         outcome.unfollowed.iter().map(|it| format!("cannot follow k3s's upgrade: {it}"));
     let left = unrepaired.chain(unfollowed).map(|why| item(String::new()).left(why));
-    made.into_iter().chain(left).collect()
+    Some(made.into_iter().chain(left).collect())
 }

@@ -17,6 +17,7 @@ mod directory;
 mod free;
 mod iptables;
 mod leftovers;
+mod occasion;
 mod options;
 mod plugins;
 mod repair;
@@ -28,6 +29,7 @@ mod table;
 mod turn;
 mod unhook;
 
-pub use self::options::Options;
-pub use self::report::{Item, Outcome, Report, Subject};
-pub use self::run::{retire_native_table, run};
+pub use self::occasion::{run, step_back};
+pub use self::options::{Occasion, Options};
+pub use self::report::{Outcome, Report};
+pub use self::run::retire_native_table;

@@ -1,11 +1,13 @@
 //! What a run of `heal` is given.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::report::Item;
-use crate::netconf::Need;
+use crate::netconf::{ConfFile, Need};
+use crate::node::Runtime;
 use crate::pods::Survey;
 use crate::store::Store;
 
@@ -16,6 +18,18 @@ pub struct Options<'a> {
     /// A dead pod is left to the runtime until its newest file is this old.
     pub grace: Duration,
     pub dry_run: bool,
+}
+
+/// Who has started the run, and on what kind of node.
+pub struct Occasion<'a> {
+    /// The running `cni-shim`.
+    pub own_path: &'a Path,
+    /// The runtime that uses the stable directory.
+    pub runtime: Option<&'a Runtime>,
+    pub conf_dir: Option<&'a Path>,
+    pub files: &'a [ConfFile],
+    /// The process whose call has started it, if a call has.
+    pub caller: Option<i32>,
 }
 
 impl Options<'_> {

@@ -30,9 +30,12 @@ pub struct Setting {
 
 impl Setting {
     /// What a running runtime shows is kept until the next boot, for the times when it is stopped.
-    pub fn learn(store: &Store, runtime: Option<&Runtime>) -> Self {
+    /// `path` is the `PATH` of the runtime's call that has started this run, if one has.
+    pub fn learn(store: &Store, runtime: Option<&Runtime>, path: Option<String>) -> Self {
         let memo = Memo { name: "environment".into(), question: format!("{:?}", store.dir()) };
-        let (seen, kept) = (runtime.and_then(|it| it.environment.clone()), memo.recall());
+        let of_call = path.map(|path| Environment::from([("PATH".into(), path)]));
+        let (seen, kept) =
+            (runtime.and_then(|it| it.environment.clone()).or(of_call), memo.recall());
         if seen.is_some() && seen != kept {
             memo.keep(&seen);
         }

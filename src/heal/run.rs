@@ -8,17 +8,16 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use nix::unistd::geteuid;
+use anyhow::{Context, Result};
 
 use super::options::Options;
 use super::plugins::{Plugins, Setting};
 use super::repair::Repair;
-use super::report::{Busy, Item, Outcome, Report, Subject};
+use super::report::{Busy, Item, Outcome, Subject};
 use super::turn::Turn;
-use super::{directory, free, leftovers, restore, table};
+use super::{free, leftovers, restore, table};
 use crate::node::{RUN_DIR, Runtime};
-use crate::pods::{Diagnosis, Survey};
+use crate::pods::{Diagnosis, Pods, Survey};
 use crate::store::disk;
 use crate::{os, text};
 
@@ -36,17 +35,14 @@ const WATCH_PERIOD: Duration = Duration::from_secs(3);
 const WORKERS: usize = 8;
 const OUT_OF_TIME: &str = "this run has done its share; the next one goes on";
 
-/// `runtime` is the one that uses the stable directory, and `own_path` the running `cni-shim`.
-pub fn run(options: &Options, runtime: Option<&Runtime>, own_path: &Path) -> Result<Report> {
-    ensure!(
-        geteuid().is_root(),
-        "only root can see and repair what pods hold; run cni-shim as root"
-    );
-    let _lock = (!options.dry_run).then(lock).transpose()?;
-    // The plugins must work before they can repair anything.
-    let ledger =
-        Mutex::new(Ledger { items: directory::sync(options, own_path), ..Ledger::default() });
-    let run = Run { options, setting: Setting::learn(options.store, runtime), ledger };
+/// Adds what it does to `items`, and returns its last look at the pods.
+pub fn repair_pods(
+    options: &Options,
+    runtime: Option<&Runtime>,
+    setting: Setting,
+    items: &mut Vec<Item>,
+) -> Pods {
+    let run = Run { options, setting, ledger: Mutex::default() };
     let (mut survey, start, mut retries) = (options.survey(), Instant::now(), 0);
     let diagnosis = loop {
         let diagnosis = run.round(&mut survey);
@@ -66,16 +62,14 @@ pub fn run(options: &Options, runtime: Option<&Runtime>, own_path: &Path) -> Res
 
     let mut ledger = run.ledger();
     ledger.settle_put_off();
-    let mut items = std::mem::take(&mut ledger.items);
+    items.append(&mut ledger.items);
     if let count @ 1.. = diagnosis.pods.backlog {
         let what = format!("remove {} of ended pods", text::count(count, "more cache file"));
         let item = Item::due(Subject::DeadPod, what, "their namespaces are gone");
         items.push(if options.dry_run { item } else { item.left(OUT_OF_TIME) });
     }
     items.extend(diagnosis.gaps(runtime).into_iter().map(Item::from));
-    let left = items.iter().filter(|it| it.remains && it.outcome == Outcome::Left);
-    left.filter(|_| !options.dry_run).for_each(|item| log::warn!("heal: {item}"));
-    Ok(Report::new(options.store.dir().into(), options.dry_run, items))
+    diagnosis.pods
 }
 
 /// The one repair that `uninstall` makes: it removes the native table if no pod needs it.
@@ -84,7 +78,7 @@ pub fn retire_native_table(options: &Options) -> Option<Item> {
 }
 
 /// Two runs at once could both add a rule.
-fn lock() -> Result<File> {
+pub fn lock() -> Result<File> {
     disk::ensure_dir(RUN_DIR.as_ref(), disk::PRIVATE_DIR)?;
     let path = Path::new(RUN_DIR).join("heal.lock");
     let file = disk::open_or_create(&path, disk::PRIVATE_FILE)?;

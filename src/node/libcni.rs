@@ -5,7 +5,7 @@
 //! whose namespace exists, and only one batch of the others.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::{self, Metadata};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
@@ -73,14 +73,18 @@ pub fn containers_in(path: &Path) -> impl Iterator<Item = &str> {
     after_dashes.flat_map(|rest| rest.match_indices('-').map(move |(at, _)| &rest[..at]))
 }
 
-pub fn is_named_after(path: &Path, container: &str) -> bool {
+fn is_named_after(path: &Path, container: &str) -> bool {
     containers_in(path).any(|it| it == container)
 }
 
-/// The files of the caches in the usual places, unread.
-pub fn files() -> impl Iterator<Item = PathBuf> {
+/// Tells whether a file of the caches in the usual places is named after a container. It reads none.
+pub fn listed_containers() -> impl Fn(&str) -> bool {
     let dirs = RUNTIME_CACHES.map(PathBuf::from).into_iter().chain(delegates_dirs([]));
-    dirs.flat_map(fs::read_dir).flatten().flatten().map(|file| file.path())
+    let (hasher, mut hashes) = (RandomState::new(), HashSet::new());
+    for file in dirs.flat_map(fs::read_dir).flatten().flatten() {
+        hashes.extend(containers_in(&file.path()).map(|container| hasher.hash_one(container)));
+    }
+    move |container| hashes.contains(&hasher.hash_one(container))
 }
 
 /// The files of pods whose namespace exists, and a batch of the others. The runtimes' come first.
@@ -111,6 +115,8 @@ pub struct Reader {
     stale: HashMap<u64, Place>,
     hasher: RandomState,
     batch_len: usize,
+    /// It reads only the files that are named after this container.
+    only: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -147,6 +153,10 @@ struct Content {
 }
 
 impl Reader {
+    pub fn of_container(container: &str) -> Self {
+        Self { only: Some(container.into()), ..Self::default() }
+    }
+
     /// `configs` may name more places for multus's cache. `exists` tells of a namespace's path.
     pub fn read(&mut self, configs: &[&Value], exists: &dyn Fn(&Path) -> bool) -> Reading {
         let mut reading = Reading::default();
@@ -192,6 +202,9 @@ impl Reader {
         exists: &dyn Fn(&Path) -> bool,
         reading: &mut Reading,
     ) {
+        if self.only.as_ref().is_some_and(|container| !is_named_after(&path, container)) {
+            return;
+        }
         let key = self.hasher.hash_one(path.as_os_str());
         let mut content = None;
         if let Entry::Vacant(unknown) = self.stale.entry(key) {

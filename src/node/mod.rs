@@ -35,6 +35,12 @@ pub fn runtime_variable(stable_dir: &Path, name: &str) -> Option<String> {
     runtimes(Some(stable_dir)).into_iter().next()?.environment?.remove(name)
 }
 
+/// Whether the process is one of the node's own daemons that call plugins.
+pub fn is_runtime(pid: i32) -> bool {
+    let names = ["containerd", "crio", "cri-dockerd", "k3s-agent", "k3s-server", "nomad"];
+    Process::read(format!("/proc/{pid}").into(), &names).is_some()
+}
+
 /// The directories in `/proc` of the runtimes' daemons and their supervisors.
 pub fn daemon_dirs() -> Vec<PathBuf> {
     process::daemons().into_iter().map(|daemon| daemon.dir).collect()

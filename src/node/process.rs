@@ -22,6 +22,16 @@ pub struct Process {
 }
 
 impl Process {
+    /// The process in `dir`, if it has one of these `names`. Anyone can give a process such a name,
+    /// so only root's count, and none in a container.
+    pub fn read(dir: PathBuf, names: &[&str]) -> Option<Self> {
+        let name = fs::read_to_string(dir.join("comm")).ok()?.trim_end().to_owned();
+        names.contains(&name.as_str()).then_some(())?;
+        let status = Status::from_file(dir.join("status")).ok().filter(belongs_to_node)?;
+        let args = Some(nul_separated(&dir.join("cmdline"))).filter(|args| !args.is_empty())?;
+        Some(Self { pid: status.pid, parent: status.ppid, dir, name, args })
+    }
+
     pub fn executable(&self) -> Option<PathBuf> {
         fs::read_link(self.executable_link()).ok()
     }
@@ -50,19 +60,10 @@ impl Process {
 }
 
 /// Finds the runtimes, their supervisors and kubelet.
-///
-/// Anyone can give a process one of these names, so only root's count, and none in a container.
 pub fn daemons() -> Vec<Process> {
     const NAMES: [&str; 7] =
         ["containerd", "crio", "k3s", "k3s-agent", "k3s-server", "kubelet", "rke2"];
-    let daemon = |dir: PathBuf| {
-        let name = fs::read_to_string(dir.join("comm")).ok()?.trim_end().to_owned();
-        NAMES.contains(&name.as_str()).then_some(())?;
-        let status = Status::from_file(dir.join("status")).ok().filter(belongs_to_node)?;
-        let args = nul_separated(&dir.join("cmdline"));
-        Some(Process { pid: status.pid, parent: status.ppid, dir, name, args })
-    };
-    os::processes().filter_map(|(_, dir)| daemon(dir)).filter(|p| !p.args.is_empty()).collect()
+    os::processes().filter_map(|(_, dir)| Process::read(dir, &NAMES)).collect()
 }
 
 fn belongs_to_node(status: &Status) -> bool {

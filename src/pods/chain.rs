@@ -119,6 +119,10 @@ impl<'a> Link<'a> {
         catalog::get(self.plugin())
     }
 
+    pub fn is_multus(&self) -> bool {
+        self.known().is_some_and(|it| it.delegates == Delegates::Multus)
+    }
+
     /// The IPAM plugin that it runs on the node.
     pub fn ipam(&self) -> Option<&str> {
         let runs_ipam = self.known().is_none_or(|it| it.delegates == Delegates::Ipam);

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rustix::thread::CapabilitySet;
 
+use super::chain::Link;
 use super::faults::Fault;
 use super::files;
 use super::list::Pods;
@@ -104,6 +105,11 @@ impl Diagnosis {
             let subject = format!("the rules of {}", text::count(count, "live pod"));
             beyond
                 .push(Gap::new(subject, "the runtime's cache does not say which rules to expect"));
+        }
+        let has_multus = |pod: &Pod| pod.chain().links.iter().any(Link::is_multus);
+        if live().any(has_multus) {
+            let why = "multus keeps its cache out of sight; mount its `cniDir` from the same path on the node";
+            beyond.push(Gap::new("the rules of multus's pods", why));
         }
         let has_firewall = |pod: &Pod| pod.chain().links.iter().any(|link| link.uses_firewalld());
         if Path::new("/run/firewalld").exists() && live().any(has_firewall) {

@@ -42,14 +42,14 @@ pub fn delegated_needs(
 /// Adds to each cached list the plugins that libcni took from the directory beside its file.
 /// `configured` are the needs of the node's configurations, which tell where that is.
 pub fn add_siblings(cached: &mut [Cached], configured: &[Need]) {
-    let of_network = |need: &Need| Some((need.config.text("name")?.to_owned(), need.file.clone()));
+    let in_use = configured.iter().filter(|it| it.wins);
     let mut files =
-        BTreeMap::from_iter(configured.iter().filter(|it| it.wins).filter_map(of_network));
+        BTreeMap::from_iter(in_use.filter_map(|it| Some((it.config.text("name")?, &it.file))));
     files.retain(|network, file| is_identifier(network) && file.with_file_name(network).is_dir());
     for cached in
         cached.iter_mut().filter(|it| it.config.is_object() && it.config.text("type").is_none())
     {
-        let Some(file) = files.get(&cached.network) else { continue };
+        let Some(file) = files.get(&*cached.network).copied() else { continue };
         let inlined = cached.config.list("plugins");
         // containerd 1 ignores that directory, and then no need comes from it.
         let is_run = |plugin: &Value| {

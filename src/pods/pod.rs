@@ -129,7 +129,7 @@ impl Pod {
 
     /// The generation that its DEL will get, if a record still decides that.
     pub fn generation(&self) -> Option<Generation> {
-        let current = self.main_records().filter(|it| !it.has_expired());
+        let current = self.main_records().filter(|it| !it.has_expired() || !self.cached.is_empty());
         current.max_by_key(|it| (it.is_live(), std::cmp::Reverse(it.added))).map(|it| it.generation)
     }
 
@@ -137,6 +137,12 @@ impl Pod {
     /// may have been set either way since, so nothing that protects a live pod rests on this.
     pub fn is_recent(&self, grace: Duration) -> bool {
         self.touched.is_some_and(|touched| is_recent(touched, grace))
+    }
+
+    /// For how much longer it is [recent](Self::is_recent).
+    pub fn grace_left(&self, grace: Duration) -> Option<Duration> {
+        let age = Time::now().0.abs_diff(self.touched.filter(|_| self.is_recent(grace))?.0);
+        Some(grace.saturating_sub(Duration::from_secs(age)))
     }
 
     /// Its files, as they were read. A call for it removes or rewrites them.

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use cni_shim_cni::json::Fields;
-use cni_shim_entry::record::Record;
 
 use super::calls::{self, Calls};
 use super::judge::Judge;
@@ -48,6 +47,20 @@ impl Pods {
     pub fn with_records(store: &Store, needs: &[Need]) -> Result<Self> {
         let mut pods = Self::read(store, needs);
         pods.unread_records.take().map_or(Ok(pods), Err)
+    }
+}
+
+impl Pod {
+    /// One pod, with its records and its files in the caches. It is not judged.
+    pub fn from_caches(store: &Store, needs: &[Need], container: &str) -> Result<Self> {
+        let configs = Vec::from_iter(needs.iter().map(|need| &*need.config));
+        let mut cached = libcni::Reader::of_container(container).read(&configs, &|_| true).files;
+        cached.retain(|it| it.pod.container_id == container);
+        networks::add_siblings(&mut cached, needs);
+        let id =
+            PodId { container: container.into(), name: cached.iter().find_map(Cached::pod_name) };
+        let records = store.record_file(container.as_ref())?.map(|file| file.attachments);
+        Ok(Self { id, cached, records: records.unwrap_or_default(), ..Self::default() })
     }
 }
 
@@ -184,33 +197,6 @@ fn give_accepts(all: &mut [Pod], accepts: Vec<Rule>, namespaces: &Namespaces) {
         }
         owners.into_iter().for_each(|index| all[index].rules.push(rule.clone()));
     }
-}
-
-/// Sweeps the records from within an ADD, whose namespace is `own_netns`.
-///
-/// A record goes when its namespace has gone and its pod holds nothing more. A missing namespace
-/// means nothing to a process with other mounts than the runtime's, so only those in the same
-/// directory as one that this process can see are judged.
-pub fn sweep(store: &Store, own_netns: &Path) -> Result<()> {
-    let judged_dir = own_netns.parent().filter(|_| own_netns.is_absolute() && own_netns.exists());
-    // It is rare for a namespace to go with no DEL, so this is seldom read.
-    let holders = LazyCell::new(|| {
-        let mut found = Gathering::default();
-        // This must not read the records: the sweep holds the lock of one.
-        for container in crate::store::disk::list(&store.record_path("")).unwrap_or_default() {
-            found.entry(&container.to_string_lossy());
-        }
-        Survey::new(store, &[], GRACE).add_holdings(&mut found);
-        found.named
-    });
-    let is_finished = |container: &str, record: &Record| {
-        let netns = PathBuf::from(&*String::from_utf8_lossy(record.netns.as_bytes()));
-        record.deleted.is_none()
-            && judged_dir.is_some_and(|dir| netns.parent() == Some(dir))
-            && netns.try_exists().is_ok_and(|exists| !exists)
-            && !holders.get(container).is_some_and(Pod::holds_anything)
-    };
-    store.sweep(Some(&is_finished))
 }
 
 /// The pods, while what is known of them is being read.

@@ -4,23 +4,21 @@
 //! arguments, environment, descriptors and signal dispositions, and prints only CNI errors.
 
 mod error;
-mod follow;
 pub mod meta;
 mod request;
+pub mod teardown;
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use cni_shim_entry::call::{Call, Verb};
 use cni_shim_entry::hosted;
-use cni_shim_entry::route::{self, Errands, Fault, Lookup, Pick, Route};
+use cni_shim_entry::route::{self, Fault, Lookup, Pick, Route};
 use cni_shim_entry::site::Site;
 use cni_shim_entry::successor;
 use cni_shim_entry::sys::{self, Process};
+use cni_shim_kernel::process::Program;
 
 use self::error::CniError;
-pub use self::follow::PATIENCE;
 use self::request::Request;
 use crate::names::{Generation, PluginName};
 use crate::store::{Build, Depth, Store};
@@ -62,11 +60,20 @@ impl<'a> Server<'a> {
 
     /// `Ok` means that the call succeeds with no build run.
     fn serve(mut self, request: &mut Request) -> Result<(), CniError> {
-        let errands = Lookup::begin(&mut self.site, &self.call).errands(&mut self.site, &self.call);
-        self.run_errands(errands);
-
+        if Lookup::begin(&mut self.site, &self.call).is_traced(&self.call) {
+            self.tracer = Tracer::start(&self.store, &self.name, &self.call);
+        }
         let route = Lookup::begin(&mut self.site, &self.call).settle(&mut self.site, &self.call);
-        let pick = self.choose(&route, request);
+        let mut pick = self.choose(&route, request);
+        if let (Ok(own), Some(second)) = (pick, route.second_choice())
+            && own != second
+        {
+            match self.del_in_child(&own, request) {
+                Some(true) => return Ok(()),
+                Some(false) => pick = Ok(second),
+                None => {}
+            }
+        }
         let fault = pick.map_or_else(|fault| fault, |pick| self.exec(&pick));
 
         if let Ok(entry) = os::c_path(self.entry) {
@@ -86,19 +93,23 @@ impl<'a> Server<'a> {
         Err(self.explain(fault, pick.ok()))
     }
 
-    fn run_errands(&mut self, errands: Errands) {
-        if errands.trace {
-            self.tracer = Tracer::start(&self.store, &self.name, &self.call);
+    /// Returns whether the build has served the DEL, or `None` if it could not be tried.
+    fn del_in_child(&mut self, pick: &Pick, request: &mut Request) -> Option<bool> {
+        request.cni_version();
+        let stdin = request.bytes().ok()?;
+        let path = sys::as_path(pick.path(&mut self.site).ok()?);
+        let env = Vec::from_iter(std::env::vars_os());
+        let env = &Vec::from_iter(env.iter().map(|(name, value)| (&**name, &**value)));
+        self.tracer.iter().for_each(|tracer| tracer.note_build(&pick.row.digest));
+        let output = Program { path, args: &[], env, stdin, timeout: teardown::TIMEOUT }.run();
+        let is_served = output.is_ok_and(|output| output.status.success());
+        if !is_served {
+            log::warn!(
+                "{}: the pod's own build fails its DEL, so the active one gets it",
+                self.name
+            );
         }
-        if errands.follow {
-            follow::follow(&self.store);
-        }
-        if errands.sweep
-            && let Err(error) =
-                crate::pods::sweep(&self.store, OsStr::from_bytes(self.call.netns).as_ref())
-        {
-            log::warn!("cannot sweep attachment records: {error:#}");
-        }
+        Some(is_served)
     }
 
     /// containerd sends DEL with today's configuration, whose cniVersion an older build may lack.

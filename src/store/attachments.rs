@@ -63,7 +63,7 @@ impl Attachment {
         self.deleted.is_none()
     }
 
-    /// Whether its first DEL is so long past that it holds its generation no longer.
+    /// Whether its first DEL is long past.
     pub fn has_expired(&self) -> bool {
         self.deleted.is_some_and(|deleted| Time::now().0.abs_diff(deleted.0) > DEL_GRACE)
     }
@@ -94,7 +94,9 @@ impl Store {
     /// Every attachment that holds a generation. Only root can list them.
     pub fn attachments(&self) -> Result<Vec<Attachment>> {
         let all = self.record_files()?.into_iter().flat_map(|file| file.attachments);
-        Ok(all.filter(|it| !it.has_expired()).collect())
+        // While the runtime lists a pod, its DEL keeps failing, and its own builds are still needed.
+        let listed = std::cell::LazyCell::new(libcni::listed_containers);
+        Ok(all.filter(|it| !it.has_expired() || listed(&it.container)).collect())
     }
 
     pub fn record_files(&self) -> Result<Vec<RecordFile>> {

@@ -1,4 +1,4 @@
-//! The latest attempt to follow a k3s upgrade, for the calls that would start another.
+//! Why the latest attempt to follow a k3s upgrade failed, for `status` and `doctor`.
 //!
 //! It says nothing about the release's build: what a trial finds is a standing. The file has its
 //! room from the start and is written in place with no lock, so that it can say that the disk is full.
@@ -6,14 +6,12 @@
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::disk::{self, At};
-use crate::names::Time;
 use crate::text;
 
 const FILE: &str = "sync-attempt";
@@ -25,17 +23,7 @@ const REASON_MAX: usize = 1000;
 pub struct Attempt {
     /// What k3s's `current` link said.
     release: String,
-    pub time: Time,
-    pub progress: Progress,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Progress {
-    Begun,
-    /// Calls do not wait for this.
-    OnTrial,
-    Failed(String),
+    pub failure: String,
 }
 
 impl Attempt {
@@ -45,22 +33,12 @@ impl Attempt {
         (attempt.release == store.k3s()?.release()?.target).then_some(attempt)
     }
 
-    /// If this cannot be written, calls only try again sooner.
-    pub fn note(store: &Store, mut progress: Progress) {
-        if let Progress::Failed(reason) = &mut progress {
+    pub fn note(store: &Store, reason: &str) {
+        let Some(release) = store.k3s().and_then(|k3s| k3s.release()) else { return };
+        let attempt = Self { release: release.target, failure: text::excerpt(reason, REASON_MAX) };
+        if Self::read(store).is_none_or(|earlier| earlier.failure != attempt.failure) {
             log::error!("{}: cannot follow k3s's upgrade: {reason}", store.dir().display());
-            *reason = text::excerpt(reason, REASON_MAX);
-        }
-        if let Some(release) = store.k3s().and_then(|k3s| k3s.release()) {
-            let attempt = Self { release: release.target, time: Time::now(), progress };
             let _ = write(store, serde_json::to_vec(&attempt).unwrap_or_default());
-        }
-    }
-
-    pub fn failure(self) -> Option<String> {
-        match self.progress {
-            Progress::Failed(reason) => Some(reason),
-            _ => None,
         }
     }
 
@@ -80,12 +58,4 @@ fn write(store: &Store, mut json: Vec<u8>) -> Result<()> {
     // A call may have made the file, under any umask.
     let _ = file.set_permissions(Permissions::from_mode(disk::PUBLIC_FILE));
     file.write_all(&json).and_then(|()| file.set_len(SIZE as u64)).at("write", &path)
-}
-
-impl Store {
-    /// A file that calls lock to elect one that syncs. Only its owner can open it, so nobody else
-    /// can hold an upgrade off.
-    pub fn sync_lock_path(&self) -> PathBuf {
-        self.path("sync-lock")
-    }
 }

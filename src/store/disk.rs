@@ -44,9 +44,17 @@ pub fn create(path: &Path, mode: u32) -> Result<File> {
     Ok(file)
 }
 
-/// Opens a file to write or to lock, and leaves what is in it.
+/// Opens a file to update or to lock, and leaves what is in it.
 pub fn open_or_create(path: &Path, mode: u32) -> Result<File> {
-    File::options().write(true).create(true).truncate(false).mode(mode).open(path).at("open", path)
+    let mut options = File::options();
+    options
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(mode)
+        .open(path)
+        .at("open", path)
 }
 
 /// Makes a new file, with its content on the disk.

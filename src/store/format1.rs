@@ -21,7 +21,7 @@ use crate::k3s;
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 
 /// The k3s release that failed its trial, and the reason. Format 2 has neither file.
-pub const MARKERS: [&str; 2] = ["failed-trial", "sync-failure"];
+pub const MARKERS: [&str; 3] = ["failed-trial", "sync-failure", "sync-lock"];
 
 #[derive(Deserialize)]
 struct OldState {
@@ -121,7 +121,7 @@ fn is_from_installer(store: &Store, bundle: &Bundle) -> bool {
 }
 
 fn reject_refused_release(store: &Store, state: &mut State) -> Option<()> {
-    let [failed, reason] = MARKERS.map(|name| fs::read_to_string(store.path(name)).ok());
+    let [failed, reason, _] = MARKERS.map(|name| fs::read_to_string(store.path(name)).ok());
     let release = store.unseen_release(state).filter(|it| Some(&it.target) == failed.as_ref())?;
     let digest = hash_file(&release.bin.join(k3s::MULTICALL)).ok()?;
     let reason = reason.filter(|it| it.len() > 1).unwrap_or("it failed its trial".into());

@@ -12,6 +12,7 @@ pub mod disk;
 mod format1;
 mod generation;
 mod inheritance;
+pub mod last_heal;
 mod layers;
 mod load;
 pub mod lock;

@@ -15,8 +15,7 @@ impl Store {
             disk::ensure_dir(&self.path(name), disk::PUBLIC_DIR)?;
         }
         disk::ensure_dir(&self.path(ATTACHMENTS), disk::PRIVATE_DIR)?;
-        // These are made now because a sync can fail for want of the space to make them.
-        disk::open_or_create(&self.sync_lock_path(), disk::PRIVATE_FILE)?;
+        // This is made now because a sync can fail for want of the space to make it.
         if !Attempt::has_room(self) {
             Attempt::make_room(self)?;
         }
@@ -33,7 +32,6 @@ impl Store {
     /// Whether [`Self::prepare`] has nothing to do.
     pub fn is_prepared(&self) -> bool {
         [BUILDS, BUNDLES, GENERATIONS, ATTACHMENTS].iter().all(|name| self.path(name).is_dir())
-            && self.sync_lock_path().exists()
             && Attempt::has_room(self)
             && self.path(STATE).exists()
             && self.format().is_ok_and(|format| format == Some(FORMAT))

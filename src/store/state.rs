@@ -38,6 +38,9 @@ pub struct State {
     pub standings: Standings,
     /// Only `sync` by hand follows k3s.
     pub no_follow: bool,
+    /// There is no timer, and a `heal` that a call starts only syncs.
+    #[serde(default)]
+    pub no_heal: bool,
     /// The remembered `--conf-dir`.
     pub conf_dir: Option<PathBuf>,
     /// Calls are traced between these two times, so a clock that is set back ends tracing too.

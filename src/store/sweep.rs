@@ -1,8 +1,8 @@
 //! Keeps attachment records bounded.
 
+use std::cell::LazyCell;
 use std::ffi::OsString;
 use std::fs;
-use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
 use cni_shim_entry::layout::{ATTACHMENTS, TALLY};
@@ -32,21 +32,17 @@ pub type IsFinished<'a> = &'a dyn Fn(&str, &Record) -> bool;
 impl Store {
     /// Removes the records that have expired or are finished, and the oldest beyond the cap.
     ///
-    /// An expired record stays while libcni still lists its container, because it is what shows
-    /// that the DEL keeps failing. It no longer holds a generation.
+    /// An expired record stays while libcni still lists its container, because its DEL then keeps
+    /// failing.
     pub fn sweep(&self, is_finished: Option<IsFinished>) -> Result<()> {
         let path = self.path(TALLY);
         let file = disk::open_or_create(&path, disk::PRIVATE_FILE)?;
         if file.try_lock().is_err() {
             return Ok(());
         }
-        // The time goes first, so that the calls which come meanwhile stay on the fast path.
-        let now = Time::now().0;
-        let _ = tally::header(now).map(|header| file.write_all_at(&header, 0));
-
-        let cached = Vec::from_iter(libcni::files());
+        let (now, listed) = (Time::now().0, LazyCell::new(libcni::listed_containers));
         let is_kept = |container: &str, record: &Record| match record.has_expired(now) {
-            true => cached.iter().any(|file| libcni::is_named_after(file, container)),
+            true => listed(container),
             false => !is_finished.is_some_and(|is_finished| is_finished(container, record)),
         };
         let containers = disk::list(&self.path(ATTACHMENTS))?.into_iter();
@@ -60,7 +56,7 @@ impl Store {
             }
             disk::remove(&self.record_path(&evicted.container))?;
         }
-        file.set_len((tally::WIDTH + survivors.len()) as u64).at("write", &path)
+        file.set_len(survivors.len() as u64).at("write", &path)
     }
 
     fn sweep_one(

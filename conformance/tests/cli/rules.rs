@@ -104,7 +104,7 @@ fn a_bare_install_undoes_nothing() {
     sandbox.upgrade("2", &["bridge"]);
     sandbox.run(["rollback"]);
     sandbox.source("stable", "foreign", &["vlan"]);
-    sandbox.unchanged_by(|| sandbox.run(["install"]));
+    assert_eq!(sandbox.json(["install"])["changed"], false);
     assert_eq!(sandbox.table(), "bridge=core@1 portmap=mine@1");
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 
-use cni_shim_lab::{Attachment, Caller, Run, Test, files};
+use cni_shim_lab::{Attachment, Caller, Run, Test};
 use serde_json::json;
 
 use crate::support::{Sandbox, script, truncate};
@@ -16,7 +16,6 @@ pub fn tests() -> Vec<Test> {
         Test::new(every_verb_and_version_passes),
         Test::new(only_the_entrys_own_location_counts),
         Test::new(the_directory_can_move),
-        Test::new(the_slow_path_sweeps_and_serves),
     ];
     tests.extend(["fast", "slow"].map(|path| Test::case(the_plugin_answers_for_itself, path)));
     for damage in ["absent", "empty", "truncated", "not-executable"] {
@@ -59,7 +58,7 @@ fn the_plugin_answers_for_itself(path: &str) {
     sandbox.run(["install", &sandbox.program("bridge", script(&["1.0.0"], body))]);
     let call = |container, args: &[&str]| {
         if path == "slow" {
-            sandbox.make_sweep_due();
+            sandbox.take_slow_path();
         }
         sandbox.call_command("bridge", "ADD", container).args(args).run()
     };
@@ -67,7 +66,6 @@ fn the_plugin_answers_for_itself(path: &str) {
     assert_eq!(output.stdout, "got --serve-entry two words\n");
     assert_eq!((output.status.code(), output.stderr.as_str()), (Some(42), "warning\n"));
     assert_eq!(call("two", &["die"]).status.signal(), Some(15));
-    assert!(sandbox.has_swept());
 }
 
 fn only_the_entrys_own_location_counts() {
@@ -80,45 +78,32 @@ fn only_the_entrys_own_location_counts() {
         command.arg0(other.entry("portmap")).current_dir(sandbox.path());
         command.env("CNI_PATH", other.path()).env("CNI_SHIM_DIR", other.path());
         command.env("CNI_COMMAND", "ADD").env("CNI_IFNAME", "eth0");
-        sandbox.make_sweep_due();
-        for speed in ["slow", "fast"] {
+        sandbox.make_heal_due();
+        for (speed, heals) in [("healing", true), ("fast", false)] {
             let answer =
                 command.env("CNI_CONTAINERID", format!("{speed}{index}")).run().ok().json();
             assert_eq!((&answer["name"], &answer["tag"]), (&"bridge".into(), &"1".into()));
-            assert!(sandbox.has_swept());
+            assert_eq!((sandbox.has_healed(), other.has_healed()), (heals, false));
         }
     }
 }
 
 fn the_directory_can_move() {
     let sandbox = Sandbox::with(&["bridge"]);
-    sandbox.make_sweep_due();
+    sandbox.take_slow_path();
     fs::rename(sandbox.path(), sandbox.at("moved here")).unwrap();
     symlink("moved here", sandbox.at("link")).unwrap();
     for (dir, container) in [("link", "one"), ("moved here", "two")] {
         let (caller, pod) = (Caller::new(sandbox.at(dir)), Attachment::new(container, ""));
         assert_eq!(caller.call("ADD", &json!({"type": "bridge"}), &pod).ok().json()["tag"], "1");
     }
-}
-
-fn the_slow_path_sweeps_and_serves() {
-    let sandbox = Sandbox::with(&["bridge"]);
-    sandbox.tag("bridge", "ADD", "first");
-    sandbox.make_sweep_due();
-    for verb in ["ADD", "CHECK", "DEL"] {
-        sandbox.tag("bridge", verb, "first");
-        assert!(!sandbox.has_swept(), "{verb} of a known attachment took the slow path");
-    }
-    let top = files::names(sandbox.path());
-    assert_eq!(sandbox.tag("bridge", "ADD", "second"), "1");
-    assert!(sandbox.has_swept());
-    assert_eq!(files::names(sandbox.path()), top);
+    cni_shim_lab::StableDir::new(sandbox.at("link")).wait_for_heal();
 }
 
 fn calls_are_served_without_cni_shim(damage: &str) {
     let sandbox = Sandbox::with(&["bridge"]);
     sandbox.run(["trace", "on"]);
-    sandbox.make_sweep_due();
+    sandbox.make_heal_due();
     let path = sandbox.entry("cni-shim");
     match damage {
         "absent" => fs::remove_file(&path).unwrap(),
@@ -129,7 +114,7 @@ fn calls_are_served_without_cni_shim(damage: &str) {
     for verb in ["ADD", "CHECK", "DEL"] {
         assert_eq!(sandbox.tag("bridge", verb, "pod"), "1");
     }
-    assert!(!sandbox.has_swept());
+    assert!(!sandbox.has_healed());
 
     assert_eq!(sandbox.json(["install"])["upgraded_self"], true);
     Command::new(path).arg("-V").run().ok();

@@ -4,11 +4,12 @@
 use std::process::ExitCode;
 
 mod calls;
+mod errand;
 mod errors;
 mod records;
 #[path = "../support/mod.rs"]
 mod support;
 
 fn main() -> ExitCode {
-    cni_shim_lab::run([calls::tests(), errors::tests(), records::tests()])
+    cni_shim_lab::run([calls::tests(), errand::tests(), errors::tests(), records::tests()])
 }

@@ -72,10 +72,10 @@ fn a_call_costs_one_execve_and_no_fork() {
 
 fn the_slow_path_adds_one_execve() {
     let sandbox = with_recorder();
-    sandbox.make_sweep_due();
-    let (output, calls) = strace(&sandbox, "ADD", &[]);
-    output.ok();
-    let [0, command, _build] = execs(&calls)[..] else { panic!("{calls:#?}") };
+    fs::remove_file(sandbox.which("bridge")).unwrap();
+    let (output, calls) = strace(&sandbox, "CHECK", &[]);
+    cni_error(&output, 101);
+    let [0, command] = execs(&calls)[..] else { panic!("{calls:#?}") };
     assert_has(&calls[command], &["/cni-shim\", ["]);
 }
 

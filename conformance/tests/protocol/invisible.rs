@@ -19,7 +19,7 @@ use crate::support::{Sandbox, assert_has, script};
 pub const RECORDER: &str = env!("CARGO_BIN_EXE_recorder");
 
 pub fn tests() -> Vec<Test> {
-    let paths = ["fast", "sweeping", "following-k3s"];
+    let paths = ["fast", "healing", "following-k3s"];
     let mut tests = Vec::from(paths.map(|path| Test::case(the_plugin_inherits_everything, path)));
     tests.push(Test::new(a_request_that_was_read_is_handed_on_whole));
     tests
@@ -38,7 +38,7 @@ fn the_plugin_inherits_everything(path: &str) {
     let stdin = b"\xff\0 no JSON, and more than a pipe holds ".repeat(4000);
     for (container, is_odd) in [("plain", false), ("odd", true)] {
         match path {
-            "sweeping" => sandbox.make_sweep_due(),
+            "healing" => sandbox.make_heal_due(),
             "following-k3s" => upgrade_k3s(&sandbox, container),
             _ => {}
         }
@@ -52,7 +52,7 @@ fn the_plugin_inherits_everything(path: &str) {
         assert_eq!(through, direct);
         assert_has(&through, &["/any/bridge\\x00--flag\\x00", "\\xff=", "\\xff\\x00 no JSON"]);
         assert_eq!(through.contains("fd 7: /dev/null") && !through.contains("fd 2:"), is_odd);
-        assert!(sandbox.has_swept());
+        assert_eq!(sandbox.has_healed(), path != "fast");
         if path == "following-k3s" {
             assert_eq!(sandbox.table(), format!("bridge=k3s@{container}"));
         }

@@ -136,14 +136,15 @@ impl Sandbox {
         status["plugins"].as_array().unwrap().iter().map(row).collect::<Vec<_>>().join(" ")
     }
 
-    /// Sends the next first ADD through the slow path.
-    pub fn make_sweep_due(&self) {
-        fs::write(self.in_store("tally"), "").unwrap();
+    /// Sends calls through the slow path, as any that is traced goes.
+    pub fn take_slow_path(&self) {
+        self.run(["trace", "on"]);
     }
 
-    /// Only the slow path writes the line that the tally starts with.
-    pub fn has_swept(&self) -> bool {
-        fs::read(self.in_store("tally")).unwrap().contains(&b'\n')
+    /// Whether `heal` has run since this was last asked.
+    pub fn has_healed(&self) -> bool {
+        self.wait_for_heal();
+        fs::remove_file(self.in_store("last-heal")).is_ok()
     }
 
     /// Runs `work`, and asserts that it left every file of the stable directory as it was.
@@ -164,7 +165,7 @@ impl Sandbox {
     }
 }
 
-/// Each path with what would tell that it was written or replaced. The tally is only a clock.
+/// Each path with what would tell that it was written or replaced. The tally is only a count.
 fn inventory(path: &Path) -> BTreeMap<PathBuf, [i128; 5]> {
     let Some(it) = path.symlink_metadata().ok().filter(|_| !path.ends_with("tally")) else {
         return BTreeMap::new();

@@ -2,6 +2,8 @@
 //!
 //! `tuned` makes the system calls itself. `portable` offers the same through the standard library.
 
+#[cfg(entry_program)]
+mod child;
 #[cfg(not(entry_tuned))]
 mod portable;
 mod process;
@@ -10,6 +12,8 @@ mod start;
 #[cfg(entry_tuned)]
 mod tuned;
 
+#[cfg(entry_program)]
+pub use child::*;
 #[cfg(not(entry_tuned))]
 pub use portable::*;
 pub use process::Process;
@@ -50,6 +54,8 @@ pub struct Stat {
     pub size: u64,
     /// The Unix time of the last write.
     pub modified: u64,
+    /// Its inode and the time of its last change. Another file or content has other numbers.
+    pub version: [u64; 3],
     /// Whether the file still has a name.
     pub is_linked: bool,
 }

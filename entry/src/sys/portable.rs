@@ -76,7 +76,9 @@ pub fn stat(path: &CStr) -> Result<Stat, Errno> {
 
 fn decode(metadata: &fs::Metadata) -> Stat {
     let modified = metadata.mtime().cast_unsigned();
-    Stat { size: metadata.len(), modified, is_linked: metadata.nlink() > 0 }
+    let version =
+        [metadata.ino(), metadata.ctime().cast_unsigned(), metadata.ctime_nsec().cast_unsigned()];
+    Stat { size: metadata.len(), modified, version, is_linked: metadata.nlink() > 0 }
 }
 
 /// As much of a link's target as fits in `buffer`.
@@ -134,6 +136,63 @@ pub(super) unsafe fn execve(
 pub(super) unsafe fn executed_path(_auxv: *const [usize; 2]) -> *const c_char {
     const AT_EXECFN: c_ulong = 31;
     getauxval(AT_EXECFN) as *const c_char
+}
+
+/// What `child` is made of.
+#[cfg(entry_program)]
+pub(super) mod raw {
+    use std::ffi::c_int;
+    use std::os::fd::AsRawFd;
+
+    use super::File;
+
+    mod c {
+        use std::ffi::c_int;
+
+        // SAFETY: these are the C library's declarations.
+        unsafe extern "C" {
+            pub fn fork() -> c_int;
+            pub fn waitpid(child: c_int, status: *mut c_int, options: c_int) -> c_int;
+            pub fn dup2(from: c_int, to: c_int) -> c_int;
+            pub fn close(descriptor: c_int) -> c_int;
+            pub safe fn setsid() -> c_int;
+            pub safe fn _exit(status: c_int) -> !;
+        }
+    }
+
+    pub fn fork() -> Option<usize> {
+        // SAFETY: an entry has one thread.
+        unsafe { c::fork() }.try_into().ok()
+    }
+
+    pub fn wait(child: usize) {
+        // SAFETY: the pointer may be null.
+        unsafe { c::waitpid(child as c_int, std::ptr::null_mut(), 0) };
+    }
+
+    pub fn parent() -> u64 {
+        std::os::unix::process::parent_id().into()
+    }
+
+    pub fn new_session() {
+        c::setsid();
+    }
+
+    pub fn make_stdin(file: &File) {
+        // SAFETY: nothing in a child reads the old standard input.
+        unsafe { c::dup2(file.0.as_raw_fd(), 0) };
+    }
+
+    pub fn close_from(first: usize) {
+        for descriptor in first as c_int..256 {
+            // SAFETY: the child that calls this uses no `File` afterwards, and drops none.
+            unsafe { c::close(descriptor) };
+        }
+    }
+
+    pub fn exit(status: i32) -> ! {
+        c::_exit(status)
+    }
 }
 
 /// C's `main`, because Rust's would ignore SIGPIPE and reopen closed descriptors for the plugin.

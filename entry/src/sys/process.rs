@@ -62,6 +62,19 @@ impl Process {
         // SAFETY: as above; the length check has left at least one null pointer at the end.
         unsafe { super::execve(path, argv.as_ptr(), self.envp.as_ptr()) }
     }
+
+    /// Executes `path` with `args` alone, and no variable but this process's `PATH`.
+    pub fn exec_with_path_only(&self, path: &CStr, args: &[&CStr]) -> Errno {
+        let at = self.env().position(|variable| variable.starts_with(b"PATH="));
+        let envp = [
+            at.and_then(|at| self.envp.get(at)).map_or(core::ptr::null(), |it| *it),
+            core::ptr::null(),
+        ];
+        let mut argv = [core::ptr::null(); ARGS_MAX];
+        argv.iter_mut().take(ARGS_MAX - 1).zip(args).for_each(|(slot, arg)| *slot = arg.as_ptr());
+        // SAFETY: both arrays hold C strings, and end in a null pointer.
+        unsafe { super::execve(path, argv.as_ptr(), envp.as_ptr()) }
+    }
 }
 
 /// # Safety

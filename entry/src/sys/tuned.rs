@@ -10,18 +10,24 @@ use super::{Access, Errno, Lock, Stat};
 struct Syscall(usize, usize);
 
 const CLOCK_GETTIME: Syscall = Syscall(228, 113);
+const CLONE: Syscall = Syscall(56, 220);
 const CLOSE: Syscall = Syscall(3, 57);
+const CLOSE_RANGE: Syscall = Syscall(436, 436);
+const DUP3: Syscall = Syscall(292, 24);
 const EXECVE: Syscall = Syscall(59, 221);
 const EXIT_GROUP: Syscall = Syscall(231, 94);
 const FLOCK: Syscall = Syscall(73, 32);
 const FSTAT: Syscall = Syscall(5, 80);
+const GETPPID: Syscall = Syscall(110, 173);
 const NANOSLEEP: Syscall = Syscall(35, 101);
 const NEWFSTATAT: Syscall = Syscall(262, 79);
 const OPENAT: Syscall = Syscall(257, 56);
 const PREAD64: Syscall = Syscall(17, 67);
 const PWRITE64: Syscall = Syscall(18, 68);
 const READLINKAT: Syscall = Syscall(267, 78);
+const SETSID: Syscall = Syscall(112, 157);
 const UTIMENSAT: Syscall = Syscall(280, 88);
+const WAIT4: Syscall = Syscall(61, 260);
 const WRITE: Syscall = Syscall(1, 64);
 
 const AT_FDCWD: usize = -100isize as usize;
@@ -56,7 +62,12 @@ struct RawStat([u64; 18]);
 impl RawStat {
     fn decode(&self) -> Stat {
         let links = if cfg!(target_arch = "x86_64") { self.0[2] } else { self.0[2] >> 32 };
-        Stat { size: self.0[6], modified: self.0[11], is_linked: links > 0 }
+        Stat {
+            size: self.0[6],
+            modified: self.0[11],
+            version: [self.0[1], self.0[13], self.0[14]],
+            is_linked: links > 0,
+        }
     }
 }
 
@@ -158,6 +169,53 @@ pub fn pause(milliseconds: u16) {
 pub fn print(bytes: &[u8]) {
     // SAFETY: the kernel reads no more than the slice's length.
     let _ = unsafe { WRITE.make([1, bytes.as_ptr() as usize, bytes.len(), 0]) };
+}
+
+/// What `child` is made of.
+pub(super) mod raw {
+    pub(in crate::sys) use super::exit;
+    use super::{CLONE, CLOSE, CLOSE_RANGE, DUP3, Errno, File, GETPPID, SETSID, WAIT4};
+
+    /// Unlike libc's, the child sends no signal at its end, which the plugin could inherit.
+    pub fn fork() -> Option<usize> {
+        // SAFETY: with no flags and no stack, the child gets a copy of all memory, and no argument
+        // is a pointer that is used.
+        unsafe { CLONE.make([0; 4]) }.ok()
+    }
+
+    pub fn wait(child: usize) {
+        const OF_ANY_KIND: usize = 0x4000_0000;
+        const EINTR: Errno = Errno(4);
+        // SAFETY: both pointers may be null.
+        while unsafe { WAIT4.make([child, 0, OF_ANY_KIND, 0]) } == Err(EINTR) {}
+    }
+
+    pub fn parent() -> u64 {
+        // SAFETY: no pointers.
+        unsafe { GETPPID.make([0; 4]) }.unwrap_or(0) as u64
+    }
+
+    pub fn new_session() {
+        // SAFETY: no pointers.
+        let _ = unsafe { SETSID.make([0; 4]) };
+    }
+
+    pub fn make_stdin(file: &File) {
+        // SAFETY: no pointers, and nothing in a child reads the old standard input.
+        let _ = unsafe { DUP3.make([file.0, 0, 0, 0]) };
+    }
+
+    /// The child that calls this uses no `File` afterwards.
+    pub fn close_from(first: usize) {
+        // SAFETY: no pointers.
+        if unsafe { CLOSE_RANGE.make([first, u32::MAX as usize, 0, 0]) }.is_err() {
+            // Linux before 5.9.
+            for descriptor in first..256 {
+                // SAFETY: no pointers.
+                let _ = unsafe { CLOSE.make([descriptor, 0, 0, 0]) };
+            }
+        }
+    }
 }
 
 pub(super) fn exit(status: i32) -> ! {

@@ -63,9 +63,12 @@ fn wrong_values_are_refused() {
 }
 
 fn values_reach_the_pod() {
-    let plain = render("trial=true").ok();
+    let default = render("trial=true").ok();
+    assert!(["- --heal\n", "--heal-every", "SYS_PTRACE"].iter().all(|it| default.says(it)));
+    let plain = render("heal.enabled=false").ok();
+    assert!(plain.says("--no-heal"));
     assert!(["--metrics", "--heal-every", "SYS_PTRACE"].iter().all(|it| !plain.says(it)));
-    assert!(!render("trial=false").ok().says("SYS_ADMIN"));
+    assert!(!render("trial=false,heal.enabled=false").ok().says("SYS_ADMIN"));
     for (values, expected) in [
         ("maxUnavailable=2", "maxUnavailable: 2\n"),
         ("maxUnavailable=10%", "maxUnavailable: 10%\n"),

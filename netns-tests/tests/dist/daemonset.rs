@@ -54,7 +54,7 @@ fn it_manages_a_node() {
     sh(format!("{program:?} rollback"));
     kube.kubectl().args(["apply", "--filename"]).arg(shipped("daemonset.yaml")).run().ok();
     cluster.await_pod("to be replaced", |pod| {
-        pod["spec"]["initContainers"][0]["args"][0] == "apply" && is_ready(pod)
+        pod["spec"]["initContainers"][1]["args"][0] == "apply" && is_ready(pod)
     });
     assert_eq!(cluster.releases_that_attach("third"), ["old"]);
 

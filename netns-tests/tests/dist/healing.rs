@@ -31,7 +31,7 @@ fn one_run_repairs_an_overwrite_a_flush_and_a_leak() {
     files::copy_program(Plugins11.path().join("portmap"), &entry);
     sh("nft flush ruleset
         cd /var/lib/cni/networks/cbr0
-        for n in 200 201; do printf \"gone$n\\r\\neth0\" >10.42.0.$n; done
+        for n in 200 201; do printf \"%064d\\r\\neth0\" $n >10.42.0.$n; done
         touch --date=-1hour 10.42.0.20?");
     // A run may have been under way. The one after it has seen all.
     let enough = runs() + 2;

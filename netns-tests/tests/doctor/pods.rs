@@ -114,8 +114,17 @@ fn a_reload_takes_masquerade_rules() {
     site.assert_silent();
 }
 
+/// Deletes the pod while `cni-shim` cannot be run to tear it down as it was set up.
+fn delete_unaided(site: &Site, containerd: &Containerd, pod: &Pod) {
+    let program = site.stable.path().join("cni-shim");
+    sh(format!("chmod -x {program:?}"));
+    containerd.delete(pod);
+    sh(format!("chmod +x {program:?}"));
+}
+
 fn a_dead_pods_rule_takes_a_live_pods_port() {
     let site = Site::new();
+    let _held_off = site.stable.hold_heal_off();
     let mut containerd = site.containerd();
     // containerd sends DEL with the configuration of the moment, which here has no portmap.
     let (old, server) = serving(&containerd, "old");
@@ -123,7 +132,7 @@ fn a_dead_pods_rule_takes_a_live_pods_port() {
     without_portmap["plugins"].as_array_mut().unwrap().remove(1);
     containerd.set_network(&without_portmap);
     drop(server);
-    containerd.delete(&old);
+    delete_unaided(&site, &containerd, &old);
     site.age(&old.id, 200);
     containerd.set_network(&site.network);
     // With no live pod on that port, the rule is only stale.
@@ -141,6 +150,7 @@ fn a_dead_pods_rule_takes_a_live_pods_port() {
 
 fn the_firewall_plugin_leaves_the_chain() {
     let mut site = Site::new();
+    let _held_off = site.stable.hold_heal_off();
     let without_firewall = site.network.clone();
     site.set_plugin(2, json!({"type": "firewall", "backend": "iptables"}));
     let mut containerd = site.containerd();
@@ -148,7 +158,7 @@ fn the_firewall_plugin_leaves_the_chain() {
     containerd.set_network(&without_firewall);
     site.assert_silent();
 
-    containerd.delete(&pod);
+    delete_unaided(&site, &containerd, &pod);
     follow_remedy(&site.assert_finds("warning pod-leftover", &["firewall rules for 10.42.0.2"]));
     assert!(!sh("iptables-save").contains("10.42.0.2"));
     site.assert_silent();

@@ -21,7 +21,9 @@ pub fn faults() -> Vec<Fault> {
 fn store() -> Vec<Fault> {
     let build = |name| format!("$(realpath $($BIN/cni-shim which {name}))");
     let too_old = "release b; sed -i s/1.0.0/0.2.0/g /opt/b/bin/cni";
-    let call = format!("CNI_COMMAND=VERSION $BIN/loopback; flock {STORE}/sync-lock true");
+    let call = format!(
+        "CNI_COMMAND=ADD CNI_CONTAINERID=pod CNI_IFNAME=lo $BIN/loopback </dev/null; flock {STORE}/watch true"
+    );
     let untried = "mv $NET hidden; plugin new/bridge; echo '#' >>new/bridge
         $BIN/cni-shim install new; mv hidden $NET";
     let rejected = "ln -sf /tmp/source/macvlan $BIN/bridge; $BIN/cni-shim adopt bridge --no-trial

@@ -16,9 +16,9 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::new(ten_thousand_pods_leave_a_bounded_store),
         Test::new(fifty_upgrades_leave_only_what_the_rules_keep),
-        Test::new(only_an_add_sweeps_and_at_most_once_a_minute),
+        Test::new(heal_sweeps_the_records_of_pods_that_are_long_gone),
         Test::new(a_clock_that_was_set_back_keeps_no_record_for_ever),
-        Test::new(only_a_caller_that_sees_its_own_netns_judges_others),
+        Test::new(the_record_of_a_dead_pod_goes_though_it_had_no_del).in_node(),
         Test::new(at_the_cap_deleted_records_go_first_and_then_the_oldest),
         Test::new(the_cap_holds_when_nothing_can_sweep),
     ]
@@ -42,9 +42,11 @@ fn ten_thousand_pods_leave_a_bounded_store() {
         }
     }
 
+    scene.wait_for_heal();
     scene.recorded().iter().for_each(|container| scene.age(container, EXPIRY));
-    scene.set_last_sweep(60);
+    scene.make_heal_due();
     scene.attach("last");
+    scene.wait_for_heal();
     assert_eq!(scene.recorded(), ["keeper", "last"]);
     assert_eq!(scene.served("DEL", "bridge", &keeper), "core@1");
 }
@@ -68,26 +70,17 @@ fn fifty_upgrades_leave_only_what_the_rules_keep() {
     assert_eq!(scene.served("DEL", "bridge", &scene.pod("pod")), "k3s@20");
 }
 
-fn only_an_add_sweeps_and_at_most_once_a_minute() {
+fn heal_sweeps_the_records_of_pods_that_are_long_gone() {
     let scene = Scene::with(&["core@1"]);
-    let [expired, recent, live] = ["expired", "recent", "live"].map(|id| scene.attach(id));
+    let [expired, recent, _] = ["expired", "recent", "live"].map(|id| scene.attach(id));
     scene.served("DEL", "bridge", &expired);
     scene.served("DEL", "bridge", &recent);
     scene.age("expired", EXPIRY);
     scene.age("live", 1_000_000);
 
-    scene.set_last_sweep(10);
-    scene.attach("second");
-    scene.set_last_sweep(60);
-    scene.served("CHECK", "bridge", &live);
-    scene.served("DEL", "bridge", &recent);
-    assert_eq!(scene.recorded(), ["expired", "live", "recent", "second"]);
-
-    scene.attach("third");
-    assert_eq!(scene.recorded(), ["live", "recent", "second", "third"]);
-    scene.age("recent", EXPIRY);
-    scene.attach("fourth");
-    assert!(scene.recorded().contains(&"recent".into()), "the sweep started a new minute");
+    scene.make_heal_due();
+    scene.pass_a_pod();
+    assert_eq!(scene.recorded(), ["live", "recent"]);
 }
 
 fn a_clock_that_was_set_back_keeps_no_record_for_ever() {
@@ -95,30 +88,21 @@ fn a_clock_that_was_set_back_keeps_no_record_for_ever() {
     scene.served("DEL", "bridge", &scene.attach("deleted"));
     scene.attach("live");
     scene.recorded().iter().for_each(|container| scene.age(container, -1_000_000));
-    scene.set_last_sweep(-1_000_000);
-    scene.attach("new");
-    assert_eq!(scene.recorded(), ["live", "new"]);
+    scene.make_heal_due();
+    scene.pass_a_pod();
+    assert_eq!(scene.recorded(), ["live"]);
 }
 
-fn only_a_caller_that_sees_its_own_netns_judges_others() {
+fn the_record_of_a_dead_pod_goes_though_it_had_no_del() {
     let scene = Scene::with(&["core@1"]);
     scene.attach("live");
     fs::remove_file(scene.attach("gone").netns).unwrap();
-    let elsewhere = scene.at("other-netns/own");
-    files::write(&elsewhere, "");
-
-    for netns in [elsewhere, scene.at("netns/unseen"), "".into()] {
-        scene.set_last_sweep(60);
-        scene.served("ADD", "bridge", &Attachment::new("blind", netns.to_str().unwrap()));
-        assert_eq!(scene.recorded(), ["blind", "gone", "live"], "{netns:?}");
-        fs::remove_file(scene.store("attachments/blind")).unwrap();
-    }
     scene.run(["prune"]);
-    assert_eq!(scene.recorded(), ["gone", "live"], "a command may have other mounts");
+    assert_eq!(scene.recorded(), ["gone", "live"]);
 
-    scene.set_last_sweep(60);
-    scene.attach("judge");
-    assert_eq!(scene.recorded(), ["judge", "live"]);
+    scene.make_heal_due();
+    scene.pass_a_pod();
+    assert_eq!(scene.recorded(), ["live"]);
 }
 
 /// `live0` is the youngest of the live pods.
@@ -132,6 +116,7 @@ fn filled_to_the_cap() -> Scene {
 
 fn at_the_cap_deleted_records_go_first_and_then_the_oldest() {
     let scene = filled_to_the_cap();
+    scene.pass_a_pod();
     scene.attach("new");
     let mut expected: Vec<_> = (0..AFTER_SWEEP).map(|age| format!("live{age}")).collect();
     expected.push("new".into());

@@ -126,7 +126,7 @@ fn an_entry_copes_alone_without_cni_shim() {
     let builds = [scene.which_for("bridge", "old"), scene.which("bridge")];
     shell(r#"truncate -s 500000 "$1""#, &[&scene.top("cni-shim")]);
 
-    scene.set_last_sweep(60);
+    scene.make_heal_due();
     assert_eq!(scene.served("ADD", "bridge", &scene.pod("new")), "core@2");
     truncate(&builds[0]);
     assert_eq!(scene.served("DEL", "bridge", &old), "core@2");

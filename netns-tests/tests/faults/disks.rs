@@ -46,7 +46,7 @@ fn calls_run_unrecorded_and_status_says_so(state: &str) {
     let scene = on_own_disk(Scene::with(&["core@1"]));
     let (old, new) = (scene.attach("old"), scene.pod("new"));
     scene.put("core@2", &NAMES);
-    scene.set_last_sweep(60);
+    scene.make_heal_due();
     set_disk(&scene, state);
 
     for verb in ["ADD", "CHECK", "DEL"] {
@@ -68,7 +68,7 @@ fn a_k3s_upgrade_waits_for_the_disk(state: &str) {
     scene.upgrade_k3s("b");
     set_disk(&scene, state);
     assert_eq!(scene.served("ADD", "bridge", &scene.pod("a")), "k3s@a");
-    scene.wait_for_sync();
+    scene.wait_for_heal();
     let status = scene.run(["status"]);
     assert!(
         status.says(if state == "read-only" { "upgraded" } else { "plugins failed" }),

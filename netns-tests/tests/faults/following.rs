@@ -8,7 +8,6 @@ use std::sync::Barrier;
 use std::thread;
 
 use cni_shim_lab::{Attachment, Test, files, sh};
-use serde_json::Value;
 
 use crate::support::{NAMES, Scene, read_line, shell, write_plugin};
 
@@ -16,12 +15,11 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::new(calls_are_served_at_each_step_of_an_upgrade),
         Test::new(a_command_waits_for_k3s_and_says_so),
-        Test::new(a_del_starts_no_sync),
         Test::new(fifty_calls_cause_one_sync),
         Test::new(a_failed_sync_is_retried_at_most_once_a_minute),
         Test::case(a_release_that_is_refused_blocks_no_repair, "sync"),
         Test::case(a_release_that_is_refused_blocks_no_repair, "install"),
-        Test::new(a_killed_sync_counts_as_failed),
+        Test::new(a_killed_heal_is_not_started_again_at_once),
         Test::new(a_failed_sync_is_logged).in_node(),
         Test::new(new_names_come_and_dropped_ones_stay),
         Test::case(a_choice_holds_until_the_next_upgrade, "rollback"),
@@ -42,8 +40,8 @@ pub fn tests() -> Vec<Test> {
 
 #[track_caller]
 fn assert_new_pods_get(scene: &Scene, label: &str) {
-    assert_eq!(scene.served("ADD", "bridge", &Attachment::default()), label);
-    scene.wait_for_sync();
+    assert_eq!(scene.pass_a_pod(), label);
+    scene.assert_serving(&["bridge"], label);
 }
 
 /// How often the releases' `bridge` was verified, which each sync does once.
@@ -65,7 +63,6 @@ fn calls_are_served_at_each_step_of_an_upgrade() {
         assert_eq!(scene.served("ADD", "bridge", &scene.pod(step)), "k3s@a");
         assert_eq!(scene.served("STATUS", "bridge", &Attachment::default()), "k3s@a");
         assert_eq!(scene.served("DEL", "portmap", &old), "k3s@a");
-        scene.wait_for_sync();
         assert!(!scene.run(["status"]).says("failed"), "{step}");
     };
     assert_served("absent");
@@ -75,6 +72,7 @@ fn calls_are_served_at_each_step_of_an_upgrade() {
     assert_served("locked");
 
     lock.unlock().unwrap();
+    scene.wait_for_heal();
     scene.assert_follows("k3s@b");
     assert_eq!(scene.served("DEL", "bridge", &scene.pod("locked")), "k3s@a");
     scene.k3s().assert_only_plugins_ran();
@@ -94,16 +92,6 @@ fn a_command_waits_for_k3s_and_says_so() {
     assert!(!scene.top("bridge").is_symlink());
 }
 
-fn a_del_starts_no_sync() {
-    let scene = Scene::with_k3s();
-    let pod = scene.attach("a");
-    scene.upgrade_k3s("b");
-    assert_eq!(scene.served("DEL", "bridge", &pod), "k3s@a");
-    assert_eq!(scene.served("DEL", "bridge", &scene.pod("unrecorded")), "k3s@a");
-    assert_eq!(verifications(&scene), 1);
-    assert_eq!(scene.json(["status"])["k3s"]["sync_due"], true);
-}
-
 fn fifty_calls_cause_one_sync() {
     let (scene, start) = (&Scene::with_k3s(), &Barrier::new(50));
     scene.upgrade_k3s("b");
@@ -118,7 +106,7 @@ fn fifty_calls_cause_one_sync() {
             });
         }
     });
-    scene.wait_for_sync();
+    scene.wait_for_heal();
     scene.assert_serving(&NAMES, "k3s@b");
     assert_eq!((verifications(scene), scene.generations()), (2, vec![1, 2]));
 }
@@ -130,20 +118,13 @@ fn upgrade_badly(scene: &Scene, script: &str) {
     scene.k3s().upgrade(&release).unwrap();
 }
 
-fn age_the_failure(scene: &Scene, seconds: u64) {
-    let path = scene.store("sync-attempt");
-    let Ok(mut attempt) = serde_json::from_slice::<Value>(&fs::read(&path).unwrap()) else {
-        return;
-    };
-    attempt["time"] = sh(format!("date -u -d '{seconds} seconds ago' +%FT%TZ")).into();
-    fs::write(path, format!("{:4096}", attempt.to_string())).unwrap();
-}
-
 fn a_failed_sync_is_retried_at_most_once_a_minute() {
     let scene = Scene::with_k3s();
     upgrade_badly(&scene, "exit 1");
-    for (seconds, expected) in [(0, 2), (0, 2), (30, 2), (61, 3)] {
-        age_the_failure(&scene, seconds);
+    for (is_minute_over, expected) in [(false, 2), (false, 2), (true, 3)] {
+        if is_minute_over {
+            scene.make_heal_due();
+        }
         assert_new_pods_get(&scene, "k3s@a");
         assert_eq!(verifications(&scene), expected);
     }
@@ -152,7 +133,7 @@ fn a_failed_sync_is_retried_at_most_once_a_minute() {
     assert!(scene.run(["status"]).says("refused plugin portmap"));
 
     write_plugin(scene.at("portmap"), "k3s@b");
-    age_the_failure(&scene, 61);
+    scene.make_heal_due();
     scene.assert_follows("k3s@b");
     assert!(!scene.run(["status"]).says("failed"));
 }
@@ -169,14 +150,10 @@ fn a_release_that_is_refused_blocks_no_repair(command: &str) {
     scene.assert_serving(&NAMES, "k3s@a");
 }
 
-fn a_killed_sync_counts_as_failed() {
+fn a_killed_heal_is_not_started_again_at_once() {
     let scene = Scene::with_k3s();
     upgrade_badly(&scene, "kill -9 $PPID");
-    // A call that has given up waiting for its sync cannot see how it ended.
-    cni_shim_lab::wait_for("the failure", || {
-        assert_new_pods_get(&scene, "k3s@a");
-        scene.run(["status"]).says("the sync was killed")
-    });
+    assert_new_pods_get(&scene, "k3s@a");
     let before = verifications(&scene);
     assert_new_pods_get(&scene, "k3s@a");
     assert_eq!(verifications(&scene), before);

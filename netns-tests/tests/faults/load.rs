@@ -90,7 +90,7 @@ fn cni_shim_itself_is_upgraded_under_load() {
     scene.put("core@1", &CHAIN);
     let step = |_| {
         // A sweep that is due sends the next ADD through `cni-shim`.
-        scene.set_last_sweep(60);
+        scene.make_heal_due();
         live(&scene, lives.fetch_add(1, Ordering::Relaxed));
     };
     let mut releases = [other_release(&scene), scene.command([""; 0])];
@@ -117,7 +117,7 @@ fn entries_and_cni_shim_of_two_releases_work_together() {
     // As an upgrade that was killed half-way leaves it.
     files::write_program(scene.top("bridge"), &entry);
 
-    scene.set_last_sweep(60);
+    scene.make_heal_due();
     live(&scene, 0);
     assert_eq!(scene.served("DEL", "portmap", &old), "core@1");
     assert_eq!(scene.status_of("plugins", "portmap")["entry"], "ok");

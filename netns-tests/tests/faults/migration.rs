@@ -159,7 +159,7 @@ fn migrate_under_load(scene: &Scene) {
     let step = |worker| match worker {
         0 => assert_same_builds(scene, "CHECK"),
         _ => {
-            scene.set_last_sweep(60);
+            scene.make_heal_due();
             for verb in ["ADD", "DEL"] {
                 assert_eq!(served(scene, verb, "bridge", &format!("pod{worker}")), "k3s@b");
             }

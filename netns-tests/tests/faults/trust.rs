@@ -38,12 +38,12 @@ fn modes_do_not_depend_on_the_umask(mask: u32) {
         shell(r#"chmod 4777 "$1""#, &[&source.join("multus")]);
         with_umask(mask, scene.command(["install"])).arg(source).run().ok();
         // Whatever a call can make, it has to.
-        for name in ["tally", "sync-lock", "sync-attempt"] {
+        for name in ["tally", "watch", "sync-attempt"] {
             fs::remove_file(scene.store(name)).unwrap();
         }
         scene.upgrade_k3s("b");
         with_umask(mask, scene.caller().command("bridge", "ADD", &scene.pod("a"))).run().ok();
-        scene.wait_for_sync();
+        scene.wait_for_heal();
         scene.assert_serving(&NAMES, "k3s@b");
         // Builds are named by their hashes, and k3s's hold the scene's path.
         let mut modes = Vec::from_iter(scene.tree().into_iter().map(|(path, mode)| {
@@ -116,7 +116,7 @@ fn the_environment_chooses_no_file() {
     assert_eq!(call("ADD", "fast"), "k3s@a");
     scene.upgrade_k3s("b");
     assert!(call("ADD", "following").starts_with("k3s@"));
-    scene.wait_for_sync();
+    scene.wait_for_heal();
     truncate(scene.which_for("bridge", "fast"));
     assert_eq!(call("DEL", "fast"), "k3s@b");
     assert_eq!(decoy.tree(), before);
@@ -151,7 +151,7 @@ fn another_user_can_call_and_look_but_change_nothing() {
     for args in [&["sync"][..], &["attachments"], &["attachments", "release", "--all"]] {
         command(args).fails_with("run cni-shim as root");
     }
-    for lock in ["lock", "sync-lock", "tally", "attachments/roots"] {
+    for lock in ["lock", "watch", "tally", "attachments/roots"] {
         let mut cat = Command::new("cat");
         cat.arg(scene.store(lock));
         assert!(!as_nobody(cat).success(), "{lock} can be opened, and so held");

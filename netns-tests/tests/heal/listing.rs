@@ -65,9 +65,9 @@ fn a_sweep_keeps_the_record_of_a_pod_that_holds_a_rule() {
     site.dir.run(["install", "--native"]);
     let (attachment, result) = pod.crash();
 
-    // With no time of the last sweep, the next ADD sweeps.
-    fs::write(format!("{BIN_DIR}/.cni-shim/tally"), "").unwrap();
+    site.dir.make_heal_due();
     site.delete(site.start("sweeper", None));
+    site.dir.wait_for_heal();
 
     let attachment = Attachment { netns: String::new(), ..attachment };
     site.dir.caller().del(&site.list, &attachment, Some(&result)).unwrap();

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 mod addresses;
+mod by_itself;
 mod converging;
 mod freeing;
 mod guest;
@@ -15,6 +16,7 @@ mod safety;
 mod site;
 mod soak;
 mod soak_faults;
+mod teardown;
 mod unchecked;
 
 fn main() -> ExitCode {
@@ -29,6 +31,8 @@ fn main() -> ExitCode {
         priority::tests(),
         converging::tests(),
         unchecked::tests(),
+        by_itself::tests(),
+        teardown::tests(),
         soak::tests(),
         soak_faults::tests(),
         guest::tests(),

@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         Test::case(doctor_says_what_it_cannot_see, "calls"),
         Test::new(a_namespace_that_cannot_be_entered_is_not_taken_for_whole),
         Test::new(crios_own_host_ports_are_not_checked),
+        Test::new(a_multus_whose_cache_is_out_of_sight_is_named),
         Test::new(a_stopped_runtimes_directory_is_chosen_if_it_has_the_store),
     ];
     tests.map(on_node).into()
@@ -96,6 +97,13 @@ fn crios_own_host_ports_are_not_checked() {
     assert_unchecked(&site.dir.run(["doctor"]), "CRI-O");
     // Nothing could make this checkable, so it does not fail heal.
     assert_eq!(outcomes(&site.heal(), "unchecked"), ["left"]);
+}
+
+fn a_multus_whose_cache_is_out_of_sight_is_named() {
+    let site = Site::unmanaged(Maker::Iptables).with_plugin(json!({"type": "multus-shim"}));
+    plant("multus-shim", ":");
+    let _pod = site.start("web", None);
+    assert_unchecked(&site.dir.run(["doctor"]), "cniDir");
 }
 
 fn a_stopped_runtimes_directory_is_chosen_if_it_has_the_store() {

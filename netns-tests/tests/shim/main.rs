@@ -15,6 +15,7 @@ mod runtimes;
 mod support;
 mod switching;
 mod teardown;
+mod unattended;
 mod uninstall;
 
 fn main() -> ExitCode {
@@ -32,5 +33,6 @@ fn main() -> ExitCode {
         runtimes::tests(),
         teardown::tests(),
         uninstall::tests(),
+        unattended::tests(),
     ])
 }

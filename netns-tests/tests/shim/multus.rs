@@ -14,11 +14,14 @@ use cni_shim_lab::{assert_nothing_left, files, network, wait_for};
 use serde_json::{Value, json};
 
 use crate::support::{assert_follows, assert_reachable, on_node};
+use crate::unattended::Scene;
 
 pub fn tests() -> Vec<Test> {
     let tests = [
         Test::new(thin).needs([Upstream("multus")]),
         Test::new(thick).needs([Upstream("multus-shim"), Upstream("multus-daemon")]),
+        Test::new(a_pod_is_torn_down_after_multus_is_removed).needs([Upstream("multus")]),
+        Test::new(soak_with_no_command).needs([Upstream("multus-shim"), Upstream("multus-daemon")]),
     ];
     let upstream = [Upstream("flannel"), Upstream("whereabouts"), Containerd2];
     tests.map(|test| on_node(test).needs(upstream).needs(Kube::NEEDS)).into()
@@ -33,14 +36,42 @@ fn thin() {
         assert_eq!(by_hand.stderr, Command::new(Upstream(plugin).path()).run().stderr);
     }
 
-    node.pods_live_through_an_upgrade(&json!({
-        "cniVersion": "1.0.0",
-        "name": "multus",
-        "type": "multus",
-        "kubeconfig": Kube::KUBECONFIG,
-        "binDir": dir.path(),
-        "delegates": [network::flannel_chain("1.0.0")],
-    }));
+    node.pods_live_through_an_upgrade(&node.thin_multus());
+}
+
+fn a_pod_is_torn_down_after_multus_is_removed() {
+    let node = Node::start("multus");
+    let layout = Layout { conflist: node.multus_conf(), ..node.k3s.layout() };
+    let mut containerd = Containerd::start_in(Containerd2, layout, &node.thin_multus());
+    let _held_off = node.k3s.stable_dir().hold_heal_off();
+    let pod = containerd.run(&node.spec("web").host_port(Tcp, 8080, 80));
+    assert_eq!(node.allocations(), 1);
+
+    fs::remove_file(node.multus_conf()).unwrap();
+    containerd.layout = node.k3s.layout();
+    containerd.set_network(&network::flannel_chain("1.0.0"));
+    containerd.delete(&pod);
+    assert_eq!(node.allocations(), 0);
+    assert_nothing_left();
+}
+
+fn soak_with_no_command() {
+    let node = Node::start("multus-shim");
+    let mut daemon = node.start_multus_daemon();
+    let generated = || fs::read_to_string(node.multus_conf()).ok()?.parse::<Value>().ok();
+    daemon.wait_until(|| generated().is_some());
+    let layout = Layout { conflist: node.multus_conf(), ..node.k3s.layout() };
+    let containerd = Containerd::start_in(Containerd2, layout, &generated().unwrap());
+    // multus reads this file at each ADD.
+    let configure = &|_: &mut Containerd, network: &Value| {
+        let conflist = node.k3s.layout().conflist;
+        files::write(conflist.with_extension("new"), network.to_string());
+        fs::rename(conflist.with_extension("new"), conflist).unwrap();
+    };
+    let (k3s, lan, network) = (&node.k3s, &node.lan, network::flannel_chain("1.0.0"));
+    let spec = &|name: &str| node.spec(name);
+    Scene { k3s, containerd, lan, network, release: &release, configure, spec }.soak(12);
+    assert_eq!(node.allocations(), 0);
 }
 
 fn thick() {
@@ -162,12 +193,25 @@ impl Node {
             bind() { mkdir -p "./$2"; mount --rbind "$1" "./$2"; }
             bind / hostroot; bind /run host/run; bind /proc proc; bind /dev dev; bind "$0" "$0"
             bind /run/netns var/run/netns; bind "$1" host/etc/cni/net.d
+            mkdir -p /var/lib/cni/multus; bind /var/lib/cni/multus var/lib/cni/multus
             exec chroot . /multus-daemon -config /daemon-config.json"#;
         let mut command = Command::new("unshare");
         command.args(["--mount", "--propagation=slave", "sh", "-ec", script]).arg(stable.path());
         command.arg(self.multus_conf().parent().unwrap());
         self.kube.as_in_cluster(command.current_dir(root).env("MULTUS_NODE_NAME", "node"), root);
         Daemon::start(&mut command)
+    }
+
+    fn thin_multus(&self) -> Value {
+        json!({
+            "cniVersion": "1.0.0",
+            "name": "multus",
+            "type": "multus",
+            "capabilities": {"portMappings": true},
+            "kubeconfig": Kube::KUBECONFIG,
+            "binDir": self.k3s.stable_dir().path(),
+            "delegates": [network::flannel_chain("1.0.0")],
+        })
     }
 
     fn multus_conf(&self) -> PathBuf {
@@ -203,13 +247,17 @@ impl Node {
     }
 
     fn run_pod(&self, containerd: &Containerd, name: &str) -> Pod {
+        containerd.run(&self.spec(name))
+    }
+
+    fn spec(&self, name: &str) -> PodSpec {
         let object = self.kube.create(&json!({
             "apiVersion": "v1",
             "kind": "Pod",
             "metadata": {"name": name, "annotations": {"k8s.v1.cni.cncf.io/networks": "lan"}},
             "spec": {"nodeName": "node", "containers": [{"name": "main", "image": "unused"}]},
         }));
-        containerd.run(&PodSpec::with_uid(name, object["metadata"]["uid"].as_str().unwrap()))
+        PodSpec::with_uid(name, object["metadata"]["uid"].as_str().unwrap())
     }
 
     fn assert_on_both_networks(&self, pod: &Pod) {

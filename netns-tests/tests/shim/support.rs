@@ -78,8 +78,7 @@ pub fn with_no_gap(dir: &StableDir, plugins: &[&str], action: impl FnOnce()) {
 
 /// Asserts that the life of the first pod after a k3s upgrade is enough to have `release` followed.
 ///
-/// A call waits only briefly for the sync, so on a busy machine that pod may still get the release
-/// before, though never a mix of the two.
+/// No call waits for that, so the pod itself may get the release before, though never a mix of the two.
 pub fn assert_follows(k3s: &K3s, release: &Release, containerd: &Containerd, first_pod: Pod) {
     containerd.delete(&first_pod);
     let [added, deleted] = ["ADD", "DEL"].map(|verb| k3s.served(verb, &first_pod.id));

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixDatagram;
 
 use cni_shim_lab::Component::{Containerd2, Multicall, Plugins09, Plugins11, Plugins19, Shim};
 use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
-use cni_shim_lab::{Containerd, K3s, PodSpec, StableDir, Test};
+use cni_shim_lab::{Containerd, K3s, Netns, PodSpec, StableDir, Test};
 use cni_shim_lab::{assert_nothing_left, files, network, sh, try_sh, wait_for};
 use serde_json::{Value, json};
 
@@ -43,10 +43,16 @@ fn k3s_line(dir: &StableDir) -> String {
     status.lines().find_map(|line| line.strip_prefix("k3s:")).unwrap().trim().into()
 }
 
-/// Makes a call that may start a sync, and waits for that to end.
+/// Makes a pod's first call, which may start `heal`, and waits for that to end.
 fn call(dir: &StableDir) {
-    dir.caller().call("VERSION", &json!({"type": "loopback"}), &Default::default()).ok();
-    sh(format!("flock {:?} true", dir.path().join(".cni-shim/sync-lock")));
+    let (lo, pod) =
+        (json!({"cniVersion": "0.4.0", "name": "lo", "type": "loopback"}), Netns::new("passing"));
+    dir.wait_for_heal();
+    for verb in ["ADD", "DEL"] {
+        dir.caller().call(verb, &lo, &pod.attachment()).ok();
+    }
+    pod.delete();
+    dir.wait_for_heal();
 }
 
 fn no_pod_fails_on_a_faulty_upgrade(fault: Fault) {

@@ -33,9 +33,10 @@ nodeSelector:
   kubernetes.io/os: linux
 affinity: {}
 
-# Run `cni-shim heal` on every node, once in each period.
+# Run `cni-shim heal` on every node, once in each period. If this is off, pods that start or stop
+# have nothing freed or restored either.
 heal:
-  enabled: false
+  enabled: true
   every: 5m
 
 # Serve /metrics on each node's own network.

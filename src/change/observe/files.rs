@@ -8,7 +8,7 @@ use std::{fs, thread};
 
 use anyhow::Result;
 
-use crate::change::request::{Request, Trigger};
+use crate::change::request::Request;
 use crate::change::snapshot::{Occupant, Snapshot};
 use crate::change::workspace::Workspace;
 use crate::names::{PluginName, Time};
@@ -84,7 +84,7 @@ pub fn judge_all(
     let (selection, stored) = (snapshot.selection(request), &snapshot.store);
     let table = stored.table().unwrap_or_default();
     let adopts = request.edits_layers() && (stored.state.is_managed() || request.takes_over());
-    let is_unattended = matches!(request, Request::Sync(Trigger::Heal | Trigger::Call));
+    let is_unattended = request.is_unattended();
     // These two are the cures for a full disk, so they must work on one.
     let is_cramped = snapshot.is_disk_full
         && matches!(request, Request::Rollback { .. } | Request::Prune { .. });

@@ -53,10 +53,10 @@ pub fn read(
 
 /// Verifies the plugins that a release bundles. The rest of its `bin` is not k3s's to bring.
 fn import(bin: &Path, request: &Request, stage: &mut Stage, snapshot: &Snapshot) -> Result<Offer> {
-    // Nobody watches a sync that a call starts, so it must not run what a user could have planted.
+    // Nobody watches a sync by `heal`, so it must not run what a user could have planted.
     let mut paths = bin.ancestors().take(3).map(PathBuf::from).chain([bin.join(k3s::MULTICALL)]);
     if let Some(exposure) = paths.find_map(|path| place::exposure(&path))
-        && request.is_on_call()
+        && request.is_unattended()
     {
         bail!("{exposure}, or run `cni-shim sync` by hand");
     }

@@ -37,12 +37,15 @@ pub fn target(snapshot: &Snapshot, request: &Request, rulings: &Rulings) -> Resu
     {
         target.state.no_follow = !follow;
     }
+    if let Some(heal) = request.heal() {
+        target.state.no_heal = !heal;
+    }
     match request {
         Request::TakeOver { only, all, require_plugins, .. } => {
             operator::bare_install(inputs, target, only, *all, *require_plugins)?;
         }
         Request::Install { activate, .. } => operator::install(inputs, target, *activate)?,
-        Request::Apply { imports, require_plugins } => {
+        Request::Apply { imports, require_plugins, .. } => {
             declaration::apply(inputs, target, imports, *require_plugins)?;
         }
         Request::Use { bundle, only } => operator::use_bundle(inputs, target, bundle, only)?,

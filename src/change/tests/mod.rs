@@ -60,6 +60,7 @@ impl Command {
     fn request(&self) -> Request {
         match self.clone() {
             Self::TakeOver => Request::TakeOver {
+                heal: None,
                 only: BTreeSet::new(),
                 all: false,
                 follow: None,
@@ -67,9 +68,10 @@ impl Command {
             },
             Self::Install { bundle, version, is_part, activate } => {
                 let import = import((bundle, version, is_part));
-                Request::Install { import, activate, follow: None }
+                Request::Install { import, activate, follow: None, heal: None }
             }
             Self::Apply(items) => Request::Apply {
+                heal: None,
                 imports: items.into_iter().map(import).collect(),
                 require_plugins: false,
             },

@@ -9,11 +9,10 @@ use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 use std::{env, io};
 
 use cni_shim_lab::k3s::Release;
-use cni_shim_lab::{Attachment, K3s, Output, Run, StableDir, files, node, wait_for};
+use cni_shim_lab::{Attachment, K3s, Output, Run, StableDir, files, node};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -152,9 +151,7 @@ impl Scene {
 
     /// The label of the build that serves `plugin`, asked so that nothing is recorded or followed.
     pub fn serving(&self, plugin: &str) -> Option<String> {
-        // Only a DEL never follows k3s. But any retained build may serve it, so it tells less.
-        let verb = if self.k3s.is_some() { "DEL" } else { "CHECK" };
-        Some(self.call(verb, plugin, &Attachment::default())).filter(Output::success).map(label)
+        Some(self.call("CHECK", plugin, &Attachment::default())).filter(Output::success).map(label)
     }
 
     #[track_caller]
@@ -181,22 +178,21 @@ impl Scene {
         (child, label)
     }
 
-    /// Asserts that the next call follows k3s to the plugins that have `label`.
+    /// Starts a pod that leaves no record, and waits for any `heal` that this starts. Returns the
+    /// label of its `bridge`.
     #[track_caller]
-    pub fn assert_follows(&self, label: &str) {
-        let (start, nobody) = (Instant::now(), Attachment::default());
-        if self.served("ADD", "bridge", &nobody) != label {
-            // A call gives its sync three seconds, which a very busy machine can exceed.
-            assert!(start.elapsed() >= Duration::from_secs(3), "the call did not follow k3s");
-        }
-        self.wait_for_sync();
-        self.assert_serving(&["bridge"], label);
+    pub fn pass_a_pod(&self) -> String {
+        let label = self.served("ADD", "bridge", &self.pod("passing"));
+        let _ = fs::remove_file(self.store("attachments/passing"));
+        self.wait_for_heal();
+        label
     }
 
-    pub fn wait_for_sync(&self) {
-        let lock = File::open(self.store("sync-lock")).unwrap();
-        wait_for("the sync", || lock.try_lock_shared().is_ok());
-        lock.unlock().unwrap();
+    /// Asserts that the next pod has k3s followed, to the plugins that have `label`.
+    #[track_caller]
+    pub fn assert_follows(&self, label: &str) {
+        self.pass_a_pod();
+        self.assert_serving(&["bridge"], label);
     }
 
     pub fn generations(&self) -> Vec<u64> {

@@ -1,15 +1,12 @@
 //! Makes time pass, by rewriting records as `docs/format.md` describes them.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use cni_shim_lab::files;
 use cni_shim_lab::records::{self, line};
 
 use super::Scene;
-
-const TALLY_WIDTH: usize = 64;
 
 /// Longer than a record outlives its DEL.
 pub const EXPIRY: i64 = 301;
@@ -32,16 +29,9 @@ impl Scene {
             .unwrap();
     }
 
-    /// Says that the last sweep was `seconds` ago.
-    pub fn set_last_sweep(&self, seconds: i64) {
-        let tally = File::options().write(true).open(self.store("tally")).unwrap();
-        let header = line(TALLY_WIDTH, &(now() - seconds).to_string());
-        tally.write_all_at(header.as_bytes(), 0).unwrap();
-    }
-
     pub fn set_tally(&self, count: u64) {
         let tally = File::options().write(true).open(self.store("tally")).unwrap();
-        tally.set_len(TALLY_WIDTH as u64 + count).unwrap();
+        tally.set_len(count).unwrap();
     }
 }
 

@@ -85,6 +85,7 @@ spec:
             - /cni-shim/declaration/plugins.yaml
             # With no plugins declared, a new node waits for those of its network provider.
             - --require-plugins
+            - {{ ternary "--heal" "--no-heal" .Values.heal.enabled }}
             {{- if not .Values.trial }}
             - --no-trial
             {{- end }}
