@@ -49,12 +49,14 @@ fn stale_leases_devices_and_files_go() {
 }
 
 fn leases_are_judged_by_their_owner() {
-    let owners = ["a\r\neth0", "a", "a\r\nnet1", "ab\r\neth0", "b", ""];
+    let owners =
+        ["a\r\neth0", "a", "a\r\nnet1", "ab\r\neth0", "reserved", "", "printer\r\ndo not use"];
     for (number, owner) in owners.iter().enumerate() {
         files::write(format!("/var/lib/cni/networks/net/10.42.0.{number}"), owner);
     }
     collect(&list([bridge(json!({}))]), json!([{"containerID": "a", "ifname": "eth0"}]));
-    assert_eq!(leases(), ["net/10.42.0.0", "net/10.42.0.1"]);
+    // Those that name no interface may have been written by hand.
+    assert_eq!(leases(), [0, 1, 4, 5, 6].map(|number| format!("net/10.42.0.{number}")));
 }
 
 fn flannel_reaches_leases_of_an_earlier_configuration() {

@@ -64,6 +64,8 @@ fn preflight_refuses_an_unsupported_option() {
             Component::Plugins19.path().join("bridge")
         ));
     }
+    configure(bridge(json!({"groupFwdMask": 8})));
+    install().fails_with("groupFwdMask");
     configure(json!({"type": "flannel", "delegate": {"hairpinMode": true}}));
     install().ok();
 }

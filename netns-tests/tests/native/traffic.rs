@@ -19,7 +19,6 @@ pub fn tests() -> Vec<Test> {
         on_node(Test::new(routes_get_all_of_their_attributes)),
         on_node(Test::new(a_bridge_serves_two_ipv4_ranges)),
         on_node(Test::new(iperf3_measures_each_limit)).needs([Component::Program("iperf3")]),
-        on_node(Test::new(containerds_burst_does_not_overflow)),
     ]
 }
 
@@ -137,20 +136,4 @@ fn iperf3_measures_each_limit() {
         println!("{direction} {share:.3} of the limit");
         assert!((0.9..1.1).contains(&share), "{readings:?} under a limit of {limit}");
     }
-}
-
-fn containerds_burst_does_not_overflow() {
-    let chain = network::bridge_chain("1.0.0");
-    let limits = json!({"IngressRate": 1_000_000, "IngressBurst": u32::MAX});
-    let [ours, theirs] = ["ours", "theirs"]
-        .map(|name| Netns::new(name).attachment().with_capability("bandwidth", limits.clone()));
-    let added = native().add(&chain, &ours).unwrap();
-    let qdisc: Value =
-        sh(format!("tc -j qdisc show dev {}", added["interfaces"][1]["name"])).parse().unwrap();
-    // The most that the kernel can express is 2^32 ticks of 64 ns: 275 seconds at 125 kB/s.
-    assert_eq!(qdisc[0]["options"]["burst"].as_u64().unwrap() / 125_000, 274, "{qdisc}");
-
-    native().check(&chain, &ours, &added).unwrap();
-    go().check(&chain, &ours, &added).unwrap_err().fails_with("Buffer");
-    native().check(&chain, &theirs, &go().add(&chain, &theirs).unwrap()).unwrap();
 }

@@ -5,9 +5,9 @@ use serde::Deserialize;
 use crate::kernel::rtnl::TokenBucket;
 use crate::protocol::{Call, Error, Result};
 
-/// The queue holds the burst and this fraction of a second's traffic: 25 ms.
-const QUEUE_FRACTION: u64 = 40;
-const NANOSECONDS_PER_TICK: u64 = 64;
+/// The queue holds the burst and this much traffic.
+const QUEUE_MICROSECONDS: f64 = 25_000.0;
+const TICKS_PER_MICROSECOND: f64 = 1000.0 / 64.0;
 
 /// Rates are in bits a second, and bursts in bits.
 #[derive(Default, Deserialize, PartialEq)]
@@ -62,23 +62,25 @@ fn bucket(direction: &str, rate: Option<u64>, burst: Option<u64>) -> Result<Opti
         }
         (rate, burst) => (rate / 8, burst / 8),
     };
-    if burst >= u32::MAX.into() {
+    let Some(burst) = u32::try_from(burst).ok().filter(|burst| *burst != u32::MAX) else {
         return Err(Error::new(format!("{direction}Burst must be less than 4 GiB")));
-    }
-    // Whole microseconds, as in the reference plugin, whose CHECK wants the very same number.
-    let ticks = burst * 1_000_000 / rate * 1000 / NANOSECONDS_PER_TICK;
-    let clamp = |value| u32::try_from(value).unwrap_or(u32::MAX);
-    Ok(Some(TokenBucket {
-        rate,
-        buffer: clamp(ticks),
-        limit: clamp(rate / QUEUE_FRACTION + burst),
-    }))
+    };
+    // The bursts that runtimes send overflow all three of these. Upstream's CHECK wants the very
+    // numbers that its own arithmetic gives, and a pod that fails it is killed.
+    let microseconds = as_in_go(f64::from(burst) * 1e6 / rate as f64);
+    let buffer = as_in_go(f64::from(microseconds) * TICKS_PER_MICROSECOND);
+    let limit = as_in_go(rate as f64 * QUEUE_MICROSECONDS / 1e6).wrapping_add(burst);
+    Ok(Some(TokenBucket { rate, buffer, limit }))
 }
 
-/// Whether `found` is the bucket that either implementation makes of the same keys. Where this one
-/// clamps a value, the reference plugin's has overflowed, to a number that depends on the CPU.
+/// Go's conversion to `uint32`. What is too large is capped on 32-bit Arm, and elsewhere wraps.
+fn as_in_go(value: f64) -> u32 {
+    if cfg!(target_arch = "arm") { value as u32 } else { value as i64 as u32 }
+}
+
+/// Whether `found` is the bucket that was `wanted`. cni-shim 0.2 capped what overflows.
 pub fn agree(wanted: TokenBucket, found: TokenBucket) -> bool {
-    let same = |wanted, found| wanted == found || wanted == u32::MAX;
+    let same = |wanted, found| wanted == found || found == u32::MAX;
     wanted.rate == found.rate
         && same(wanted.buffer, found.buffer)
         && same(wanted.limit, found.limit)
@@ -96,15 +98,13 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_larger_burst_never_gives_a_smaller_bucket(
+        fn a_bucket_never_exceeds_its_burst(
             rate in (any::<u64>(), 0..64_u32).prop_map(|(bits, shift)| u64::max(bits >> shift, 8)),
-            bursts in [8..8 * u64::from(u32::MAX), 8..8 * u64::from(u32::MAX)],
+            burst in 8..8 * u64::from(u32::MAX),
         ) {
-            let make = |burst| bucket("egress", Some(rate), Some(burst)).unwrap().unwrap();
-            let (small, large) = (make(bursts[0].min(bursts[1])), make(bursts[0].max(bursts[1])));
-            prop_assert!(small.buffer <= large.buffer && small.limit <= large.limit);
-            let burst = u128::from(large.buffer) * 64 * u128::from(large.rate) / 1_000_000_000;
-            prop_assert!(burst <= (bursts[0].max(bursts[1]) / 8).into());
+            let made = bucket("egress", Some(rate), Some(burst)).unwrap().unwrap();
+            let bytes = u128::from(made.buffer) * 64 * u128::from(made.rate) / 1_000_000_000;
+            prop_assert!(bytes <= (burst / 8).into());
         }
 
         #[test]

@@ -49,9 +49,11 @@ impl Plugin for Bandwidth {
         let Shaper { host, port, .. } =
             Shaper::new(call, attachment, &call.required_prev_result()?)?;
         let verify = |link: &Link, wanted| match host.token_bucket(link)? {
-            Some(found) if limits::agree(wanted, found) => Ok(()),
-            Some(_) => Err(Error::new(format!("{} has another limit than the one set", link.name))),
-            None => Err(Error::new(format!("{} has no tbf qdisc", link.name))),
+            Some(found) if !limits::agree(wanted, found) => {
+                Err(Error::new(format!("{} has another limit than the one set", link.name)))
+            }
+            // As with upstream, a pod passes if its qdisc has been removed.
+            _ => Ok(()),
         };
         if let Some(wanted) = limits.ingress {
             verify(&port, wanted)?;

@@ -35,6 +35,8 @@ pub fn verify(config: &Config, attachment: &Attachment, reported: &Outcome) -> R
         routes.extend(IpNetwork::new(address.network(), address.prefix()).map(|dst| (dst, None)));
     }
     for (dst, gateway) in routes {
+        // A pod may have moved its default route, as to a VPN.
+        let gateway = gateway.filter(|_| dst.prefix() != 0);
         require(container.has_route(dst, gateway)?, &end, &format!("lacks its route to {dst}"))?;
     }
     Ok(())

@@ -112,6 +112,7 @@ pub fn refuse_unsupported(config: &Value) -> Result<()> {
         vlan: i64,
         vlan_trunk: Option<Value>,
         macspoofchk: bool,
+        group_fwd_mask: i64,
         ip_masq: bool,
         ip_masq_backend: Option<String>,
     }
@@ -121,6 +122,7 @@ pub fn refuse_unsupported(config: &Value) -> Result<()> {
         ("vlan", keys.vlan != 0),
         ("vlanTrunk", keys.vlan_trunk.is_some()),
         ("macspoofchk", keys.macspoofchk),
+        ("groupFwdMask", keys.group_fwd_mask != 0),
         ("ipMasqBackend other than \"nftables\"", backend.is_some_and(|name| name != "nftables")),
     ];
     match options.into_iter().find(|(_, used)| *used) {

@@ -9,8 +9,7 @@ use serde_json::{Value, json};
 
 use crate::bridge;
 use crate::protocol::{
-    Attachment, Call, Code, Delegate, Error, Outcome, Plugin, Result, ValidAttachments, Verb,
-    finish_all, json,
+    Attachment, Call, Delegate, Outcome, Plugin, Result, ValidAttachments, Verb, finish_all, json,
 };
 use saved::{Content, Saved};
 
@@ -94,13 +93,6 @@ impl Plugin for Flannel {
             forward(Verb::Gc, &delegated)?;
             finish_all(files.iter().map(Saved::remove))
         }))
-    }
-
-    fn status(&self, call: &Call) -> Result<()> {
-        let config: Config = call.decode()?;
-        let env =
-            config.subnet_env().map_err(|error| Error { code: Code::UNAVAILABLE, ..error })?;
-        forward(Verb::Status, &config.for_delegate(&call.network, Some(&env))?)
     }
 }
 

@@ -8,10 +8,11 @@ mod tests;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use cni_shim_cni::host_local::Store;
+use cni_shim_cni::host_local::{Store, scan_unlocked};
 
 use crate::protocol::{
     Attachment, Call, Error, IpConfig, Outcome, Plugin, Result, ValidAttachments, finish_all,
+    is_interface_name,
 };
 use config::Config;
 
@@ -32,14 +33,16 @@ impl Plugin for HostLocal {
         Ok(Outcome { ips, routes: config.routes, dns, ..Outcome::default() })
     }
 
+    /// Takes no lock, so that a call that is stuck with it cannot cost a running pod.
     fn check(&self, call: &Call, attachment: &Attachment) -> Result<()> {
-        match lock::in_time(config::directory(call)?, Store::open)? {
-            Some(store) if !Leases::read(&store, attachment)?.held.is_empty() => Ok(()),
-            _ => {
-                let Attachment { container_id, ifname, .. } = attachment;
-                Err(Error::new(format!("{ifname} of {container_id} has no lease")))
-            }
-        }
+        let Attachment { container_id, ifname, .. } = attachment;
+        let mut has_lease = false;
+        scan_unlocked(&config::directory(call)?, |_, owner| {
+            has_lease |=
+                owner.container_id == container_id && owner.ifname.is_none_or(|it| it == ifname);
+        })?;
+        let lack = || Error::new(format!("{ifname} of {container_id} has no lease"));
+        has_lease.then_some(()).ok_or_else(lack)
     }
 
     fn del(&self, call: &Call, attachment: &Attachment) -> Result<()> {
@@ -55,11 +58,10 @@ impl Plugin for HostLocal {
         };
         let mut stale = Vec::new();
         store.scan(|ip, owner| {
-            let is_valid = match owner.ifname {
-                Some(ifname) => valid.contains(owner.container_id, ifname),
-                None => valid.contains_container(owner.container_id),
-            };
-            stale.extend((!is_valid).then_some(ip));
+            // A file without an interface is not known to be a pod's: people reserve addresses so.
+            let ifname = owner.ifname.filter(|it| is_interface_name(it));
+            let is_stale = ifname.is_some_and(|it| !valid.contains(owner.container_id, it));
+            stale.extend(is_stale.then_some(ip));
         })?;
         finish_all(stale.into_iter().map(|ip| store.release(ip)))
     }
