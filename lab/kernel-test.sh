@@ -12,7 +12,7 @@ cd "$(dirname "$0")/.."
 # does not load on the older kernels.
 readonly left_out=(
     ::go containerd switching:: are_gos of_go nomad:: soak:: delegation:: front_door:: shim::
-    differential:: parallel_ a_range_of_ports killed_add undoes_itself iperf3 old_table::
+    differential:: checks:: parallel_ a_range_of_ports killed_add undoes_itself iperf3 old_table::
 )
 readonly quick=(matrix::Reloaded left_alone::pods_first stopped_call_blocks_and_undoes_nothing::sendto)
 

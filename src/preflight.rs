@@ -97,8 +97,9 @@ impl View<'_> {
                 Ok(refusal) => {
                     let cause =
                         format!("{name} of {bundle} refuses this configuration ({refusal})");
-                    let remedy =
-                        format!("drop the option, or keep another bundle's {name} with --only");
+                    let remedy = format!(
+                        "keep another bundle's {name} with --only, or drop what it refuses"
+                    );
                     Problem {
                         refusal: Some(refusal),
                         ..problem((Kind::UnsupportedOption, cause, remedy))

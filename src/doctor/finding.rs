@@ -72,6 +72,7 @@ ids! {
     TokenExpired = "token-expired",
     ForwardingOff = "forwarding-off",
     FirewallRejects = "firewall-rejects",
+    FirewallBypassed = "firewall-bypassed",
     BridgeNetfilterOff = "bridge-netfilter-off",
     BridgeAddressStale = "bridge-address-stale",
     RangeOverlapsLan = "range-overlaps-lan",

@@ -7,6 +7,7 @@
 mod addresses;
 mod configs;
 mod entries;
+mod exemptions;
 mod facts;
 mod finding;
 mod firewall;
@@ -54,6 +55,7 @@ const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
     plugins::foreign,
     addresses::check,
     hostports::check,
+    exemptions::check,
     given::check,
     host::check,
     providers::check,

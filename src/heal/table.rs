@@ -1,14 +1,15 @@
-//! Removes the native plugins' nftables table, and `route_localnet` with it, once no pod needs them.
+//! Looks after what the native plugins' pods share: the nftables table, and `route_localnet`.
 //!
-//! The rules of dead pods go with it. That needs no native plugin, and after `k3s-uninstall.sh`
-//! there is none.
+//! Both go once no pod needs them, and the rules of dead pods with them. That needs no native
+//! plugin, and after `k3s-uninstall.sh` there is none.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use cni_shim_cni::json::Fields;
-use cni_shim_kernel::nftables::{Netfilter, Owner, TABLE};
-use cni_shim_kernel::sysctl;
+use cni_shim_kernel::nftables::{Netfilter, Owner, TABLE, Transaction, node_addresses};
+use cni_shim_kernel::rtnl::Rtnl;
+use cni_shim_kernel::{netlink, sysctl};
 
 use super::options::Options;
 use super::plugins::Plugins;
@@ -23,13 +24,24 @@ const DEFAULT_BRIDGE: &str = "cni0";
 
 pub fn plan<'a>(options: &'a Options, _: &Plugins, diagnosis: &'a Diagnosis) -> Vec<Repair<'a>> {
     let pods = &diagnosis.pods;
-    Vec::from_iter(due(options, pods).map(|item| Repair::of_node(item, |_| remove(options, pods))))
+    if let Some(item) = due(options, pods) {
+        return vec![Repair::of_node(item, |_| remove(options, pods))];
+    }
+    let localnet = unguarded_localnet(options, pods)
+        .map(|item| Repair::of_node(item, |_| with_localnet_off(options, pods, || Ok(()))));
+    let addresses =
+        outdated_addresses(pods).map(|item| Repair::of_node(item, |_| list_addresses()));
+    localnet.into_iter().chain(addresses).collect()
 }
 
-/// Returns nothing if there is no table, or if a pod needs it.
+/// Returns the removal of the table, or a failure. If a pod needs the table, it stays.
 pub fn retire(options: &Options, pods: &Pods) -> Option<Item> {
-    let item = options.attempt(due(options, pods)?, || remove(options, pods));
-    Some(item).filter(|item| item.outcome != Outcome::Left)
+    let Some(item) = due(options, pods) else {
+        let turn_off = || with_localnet_off(options, pods, || Ok(()));
+        let item = options.attempt(unguarded_localnet(options, pods)?, turn_off);
+        return Some(item).filter(|item| item.outcome == Outcome::Failed);
+    };
+    Some(options.attempt(item, || remove(options, pods))).filter(|it| it.outcome != Outcome::Left)
 }
 
 fn due(options: &Options, pods: &Pods) -> Option<Item> {
@@ -50,16 +62,55 @@ fn remove(options: &Options, pods: &Pods) -> Result<()> {
         })
     };
     // The table has the rules that make route_localnet safe, so it goes second.
+    with_localnet_off(options, pods, || {
+        let is_removed =
+            Netfilter::open()?.transact(|table| table.delete_table_if_unused(is_dead))?;
+        ensure!(is_removed, Busy("a pod has come that needs it".into()));
+        Ok(())
+    })
+}
+
+/// A flush of the ruleset takes portmap's guard, and leaves the sysctl that it was there for.
+fn unguarded_localnet(options: &Options, pods: &Pods) -> Option<Item> {
+    let (Answer::Known(rules), Answer::Known(())) = (&pods.rules, &pods.sight) else { return None };
+    let is_the_operators =
+        || sysctl::get("ipv4/conf/default/route_localnet").is_ok_and(|it| it == "1");
+    let is_due = !rules.has_loopback_guard
+        && Netfilter::has_been_used()
+        && !localnet_keys(options, pods).is_empty()
+        && !is_the_operators();
+    let why = "no pod needs it, and it lets pods reach the node's 127.0.0.1";
+    is_due.then(|| Item::due(Subject::NativeTable, "turn route_localnet off", why))
+}
+
+/// Turns `route_localnet` off unless a pod needs it, and then does the `rest`.
+fn with_localnet_off(options: &Options, pods: &Pods, rest: impl Fn() -> Result<()>) -> Result<()> {
     let keys = localnet_keys(options, pods);
     keys.iter().try_for_each(|key| sysctl::set(key, "0"))?;
-    let is_removed = Netfilter::open()
-        .and_then(|mut it| it.transact(|table| table.delete_table_if_unused(is_dead)));
+    let done = rest();
     // portmap sets the key after its rules, so an ADD that came meanwhile shows here.
     if !keys.is_empty() && needs_localnet(options, &options.survey().look()) {
         keys.iter().try_for_each(|key| sysctl::set(key, "1"))?;
     }
-    ensure!(is_removed?, Busy("a pod has come that needs it".into()));
-    Ok(())
+    done
+}
+
+fn outdated_addresses(pods: &Pods) -> Option<Item> {
+    pods.rules.required().ok().filter(|rules| rules.has_native_table)?;
+    let what = "bring the addresses that have hostPorts up to date";
+    let item = Item::due(Subject::NativeTable, what, "the node's addresses have changed");
+    match Netfilter::open().and_then(|netfilter| netfilter.would_change(refresh)) {
+        Ok(is_outdated) => is_outdated.then_some(item),
+        Err(error) => Some(Item { why: format!("they cannot be checked: {error}"), ..item }),
+    }
+}
+
+fn list_addresses() -> Result<()> {
+    Ok(Netfilter::open()?.transact(refresh)?)
+}
+
+fn refresh(table: &mut Transaction) -> netlink::Result<()> {
+    node_addresses::refresh(table, &Rtnl::open()?)
 }
 
 fn with_native_rules(pods: &Pods) -> impl Iterator<Item = &Pod> {

@@ -45,6 +45,8 @@ pub struct Rules {
 #[derive(Default)]
 pub struct SharedRules {
     pub has_native_table: bool,
+    /// The native table keeps pods from the node's 127.0.0.1.
+    pub has_loopback_guard: bool,
 }
 
 /// An address that the firewall plugin's chain lets through. Those rules name no owner.
@@ -139,6 +141,8 @@ impl Rules {
         let tables = ruleset.dump(libc::NFT_MSG_GETTABLE, TableFamily::Inet, &[])?;
         let name = |table: &Vec<u8>| netlink::attribute(table, NFTA_TABLE_NAME).map(netlink::text);
         rules.shared.has_native_table = tables.iter().filter_map(name).any(|name| name == TABLE);
+        let guard = ruleset.rules(TableFamily::Inet, TABLE, "loopback_guard")?;
+        rules.shared.has_loopback_guard = !guard.is_empty();
         Ok(rules)
     }
 

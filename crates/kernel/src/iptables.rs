@@ -68,14 +68,18 @@ impl LegacyTable {
         table.map(Some).cannot(format_args!("read iptables-legacy's table {name}"))
     }
 
-    /// The rules of a chain, without its policy. One that does not exist is empty.
     pub fn summaries(&self, chain: &str) -> Vec<Summary> {
+        self.rules(chain).iter().map(|entry| self.summary(entry)).collect()
+    }
+
+    /// The rules of a chain, without its policy. One that does not exist is empty.
+    pub(crate) fn rules(&self, chain: &str) -> Vec<Entry<'_>> {
         let mut starts = self.chains.iter().skip_while(|(_, name)| *name != chain);
         let Some((start, _)) = starts.next() else { return Vec::new() };
         let end = starts.next().map_or(self.entries.len(), |(next, _)| *next);
         let entries = self.entries_from(*start).take_while(|(next, _)| *next <= end);
         let rules = entries.filter(|(_, entry)| chain_named_by(entry).is_none());
-        let mut rules: Vec<_> = rules.map(|(_, entry)| self.summary(&entry)).collect();
+        let mut rules: Vec<_> = rules.map(|(_, entry)| entry).collect();
         rules.pop();
         rules
     }
@@ -87,6 +91,11 @@ impl LegacyTable {
     /// The offset of a chain's first rule.
     pub(crate) fn start_of(&self, chain: &str) -> Option<usize> {
         self.chains.iter().find_map(|(start, name)| (name == chain).then_some(*start))
+    }
+
+    /// The chain whose first rule is at `offset`.
+    pub(crate) fn chain_at(&self, offset: usize) -> Option<&str> {
+        self.chains.get(&offset).map(String::as_str)
     }
 
     fn with_user_chains(mut self) -> Self {

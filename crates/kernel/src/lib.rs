@@ -1,6 +1,7 @@
 //! The kernel's interfaces for networks and processes, with nothing of CNI in them.
 
 mod error;
+pub mod exemption;
 pub mod firewall;
 pub mod iptables;
 pub mod mac;

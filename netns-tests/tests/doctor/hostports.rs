@@ -7,7 +7,7 @@ use cni_shim_lab::Component::{Native, Plugins19, Shim};
 use cni_shim_lab::{Attachment, Caller, Netns, Run, Test, assert_nothing_left, files, sh};
 use serde_json::{Value, json};
 
-use crate::fault::{Fault, findings, harmless, healthy_node, warning};
+use crate::fault::{Fault, error, findings, harmless, healthy_node, warning};
 
 pub fn faults() -> Vec<Fault> {
     let rule = |comment: &str| {
@@ -16,9 +16,22 @@ pub fn faults() -> Vec<Fault> {
              iptables-nft -t nat -A CNI-HOSTPORT-DNAT -m comment --comment '{comment}'"
         )
     };
+    let accept = "iptables -t nat -A PREROUTING -i eth1 -j ACCEPT";
+    let native_mapping = r#"ip link set lo up; ip netns add pod; ln -s $NATIVE portmap
+        echo '{"cniVersion": "1.0.0", "name": "cbr0", "runtimeConfig":
+               {"portMappings": [{"hostPort": 80, "containerPort": 80, "protocol": "tcp"}]},
+               "prevResult": {"cniVersion": "1.0.0", "ips": [{"address": "10.42.0.2/24"}]}}' |
+            CNI_COMMAND=ADD CNI_CONTAINERID=pod CNI_NETNS=/run/netns/pod CNI_IFNAME=eth0 \
+            CNI_PATH=/ ./portmap
+        put /var/lib/cni/results/cbr0-pod-eth0 \
+            '{"containerId": "pod", "ifName": "eth0", "netns": "/run/netns/pod"}'"#;
     vec![
         warning("hostport-stale", "with_no_cache", rule(r#"dnat name: "cbr0" id: "5f1c""#))
             .says("5f1c"),
+        error("firewall-bypassed", "an_accept", format!("{native_mapping}\n{accept}"))
+            .says("-A PREROUTING -i eth1 -j ACCEPT")
+            .with_native(),
+        harmless("an_accept_with_no_native_rules", accept),
         harmless("someone_elses_rule", rule("dnat name: \"")),
     ]
 }

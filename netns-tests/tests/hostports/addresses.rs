@@ -1,21 +1,24 @@
 //! Which of the node's addresses have hostPorts: all but those that IPVS holds for Services.
 
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 
-use cni_shim_lab::Component::Program;
+use cni_shim_lab::Component::{Program, Shim};
 use cni_shim_lab::traffic::Protocol::Tcp;
 use cni_shim_lab::traffic::{NODE, NODE_V6, Server, reach};
-use cni_shim_lab::{Guest, Netns, Test, sh};
+use cni_shim_lab::{Guest, Netns, StableDir, Test, sh};
 
 use crate::site::{self, POD_PORT, Plugins, Pod, mapping, on_site, tcp};
 
 const CLUSTER_IPS: [&str; 2] = ["10.43.0.10", "fd43::10"];
 /// A load balancer's addresses, in the subnets of the LAN.
 const EXTERNAL_IPS: [&str; 2] = ["192.0.2.50", "2001:db8::50"];
+const VIRTUAL_IPS: [&str; 2] = ["203.0.113.7", "2001:db8:7::7"];
 
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new(an_address_that_comes_later_has_the_hostports),
+        Test::new(beside_ipvs_it_has_them_after_heal).needs([Shim]),
         Test::new(a_local_route_has_the_hostports),
     ];
     for order in ["services_first", "pods_first"] {
@@ -28,6 +31,10 @@ pub fn tests() -> Vec<Test> {
 
 fn ip(address: &str) -> IpAddr {
     address.parse().unwrap()
+}
+
+fn has_ipvs_loaded() -> bool {
+    Path::new("/proc/net/ip_vs").exists()
 }
 
 /// Makes the Services' addresses local, as kube-proxy does.
@@ -55,9 +62,11 @@ fn assert_services_answer(order: &str, lan: &Netns, client: &Pod, add_services: 
     let everywhere = [lan, &Netns::host(), &client.netns];
     if order == "pods_first" {
         add_services();
-        assert_answers(&everywhere, CLUSTER_IPS.map(ip), "service");
-        assert_answers(&[lan], EXTERNAL_IPS.map(ip), "service");
-        // To a client inside the node, these look like new addresses of lan0 until the next ADD.
+        if has_ipvs_loaded() {
+            assert_answers(&everywhere, CLUSTER_IPS.map(ip), "service");
+            assert_answers(&[lan], EXTERNAL_IPS.map(ip), "service");
+        }
+        // The others look like new addresses of the node until the next ADD or heal.
         client.ports([]).add();
     }
     assert_answers(&everywhere, CLUSTER_IPS.map(ip), "service");
@@ -113,19 +122,49 @@ fn an_address_that_comes_later_has_the_hostports() {
         }
     }
 
-    // One in a new subnet answers on its own link at once, and everywhere after any ADD.
     sh("ip address add 198.51.100.1/24 dev lan0");
     assert_answers(&lan, "198.51.100.1");
+    add_virtual_ips();
+    if has_ipvs_loaded() {
+        client.ports([]).add();
+    }
+    for from in [&lan, &Netns::host(), &client.netns] {
+        VIRTUAL_IPS.iter().chain(&["198.51.100.1"]).for_each(|it| assert_answers(from, it));
+    }
     ports.call("CHECK").ok();
-    client.ports([]).add();
-    for from in [&Netns::host(), &client.netns] {
-        assert_answers(from, "198.51.100.1");
+}
+
+fn add_virtual_ips() {
+    for address in VIRTUAL_IPS {
+        sh(format!("ip address add {address} dev lo"));
     }
 }
 
+/// heal also notices that IPVS has come, and takes the hostPorts off its addresses.
+fn beside_ipvs_it_has_them_after_heal() {
+    let (lan, pod) = (site::lan(), Pod::new("pod"));
+    let _service = Server::start("service", &Netns::host(), 8080);
+    let heal = || StableDir::new("/opt/stable").json(["heal"]).to_string();
+    let servers_at = |all: [&str; 2]| all.map(|it| reach(&lan, Tcp, (ip(it), 8080)).server);
+    pod.ports([tcp(8080)]).add();
+
+    add_ipvs_link("bridge");
+    assert!(heal().contains("addresses"));
+    assert_eq!(servers_at(CLUSTER_IPS), ["service"; 2]);
+
+    add_virtual_ips();
+    assert_eq!(servers_at(VIRTUAL_IPS), ["service"; 2]);
+    heal();
+    assert_eq!(servers_at(VIRTUAL_IPS), ["pod"; 2]);
+    assert_eq!(servers_at(CLUSTER_IPS), ["service"; 2]);
+    assert!(!heal().contains("addresses"));
+}
+
+/// Only beside IPVS do the rules list addresses.
 fn a_local_route_has_the_hostports() {
     let lan = site::lan();
-    sh("ip route add local 198.51.100.0/24 dev lo
+    sh("ip link add kube-ipvs0 type bridge
+        ip route add local 198.51.100.0/24 dev lo
         ip link add 'lan\"}' up type bridge; ip address add 203.0.113.1/24 dev 'lan\"}'");
     let pod = Pod::attach("pod", Plugins::Native, &site::bridge());
     pod.ports([tcp(8080)]).add();

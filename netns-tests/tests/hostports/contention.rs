@@ -91,6 +91,8 @@ fn a_change_to_another_table_costs_no_second_reading() {
 }
 
 fn a_stopped_add_puts_no_old_addresses_back() {
+    // Only beside IPVS do the rules list addresses.
+    sh("ip link add kube-ipvs0 type bridge");
     interrupt("ADD", &Ports::imaginary("slow", 2, [tcp(8080)]), "recvfrom", || {
         sh("ip address add 203.0.113.1 dev lo");
         Ports::imaginary("quick", 3, [tcp(8081)]).add();

@@ -2,12 +2,15 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use cni_shim_lab::Component::Shim;
 use cni_shim_lab::traffic::Protocol::{Tcp, Udp};
 use cni_shim_lab::traffic::{NEIGHBOUR, NEIGHBOUR_V6, NODE, NODE_V6, Server, probe, reach};
-use cni_shim_lab::{Netns, Test, assert_nothing_left, sh, wait_for};
+use cni_shim_lab::{Netns, StableDir, Test, assert_nothing_left, cache, sh, wait_for};
 use serde_json::json;
 
-use crate::site::{self, GATEWAY, Plugins, Pod, Ports, mapping, on_site, tcp, udp_socket};
+use crate::site::{
+    self, GATEWAY, POD_PORT, Plugins, Pod, Ports, mapping, on_site, tcp, udp_socket,
+};
 
 const LOCALHOST: Ipv4Addr = Ipv4Addr::LOCALHOST;
 /// The rule that kubelet adds. Go's portmap has no guard of its own.
@@ -21,6 +24,13 @@ pub fn tests() -> Vec<Test> {
         Test::case(a_udp_flow_follows_the_mapping, IpAddr::V4(NODE)),
         Test::case(a_udp_flow_follows_the_mapping, IpAddr::V6(NODE_V6)),
     ];
+    for case in ["with_no_port", "with_a_port", "without_snat", "after_masq_all"] {
+        tests.push(Test::case(a_dead_pods_port_does_not_lead_to_its_successor, case));
+    }
+    tests.push(Test::new(heal_takes_it_from_a_successor_of_gos).needs([Shim]));
+    for case in ["heal", "heal_beside_masquerade", "uninstall"] {
+        tests.push(Test::case(route_localnet_does_not_outlive_the_guard, case).needs([Shim]));
+    }
     for plugin in ["portmap", "bridge"] {
         tests.push(Test::case(any_add_restores_the_guard, plugin));
     }
@@ -121,6 +131,27 @@ fn any_add_restores_the_guard(plugin: &str) {
     assert_eq!(probe(&pod.netns, Tcp, (LOCALHOST, 9000)), None);
 }
 
+fn route_localnet_does_not_outlive_the_guard(case: &str) {
+    site::lan();
+    let _service = Server::start("node", &Netns::host(), 9000);
+    let dir = StableDir::new("/opt/stable");
+    dir.run(["install", "--native", "--no-trial"]);
+    let mut bridge = site::bridge();
+    bridge["ipMasq"] = (case == "heal_beside_masquerade").into();
+    let pod = Pod::attach_by("pod", &dir.caller(), &bridge);
+    let list = json!({"cniVersion": "1.1.0", "name": "cbr0", "plugins": [bridge]});
+    cache::write(cache::RUNTIME, &list, &pod.netns.attachment(), &pod.result);
+    Ports::imaginary("last", 99, [tcp(8080)]).add().del();
+    route_localhost(&pod.netns, GATEWAY);
+    sh("nft flush ruleset");
+    assert_eq!(reach(&pod.netns, Tcp, (LOCALHOST, 9000)).server, "node");
+
+    dir.run([if case == "uninstall" { "uninstall" } else { "heal" }]);
+    assert_eq!(sh("cat /proc/sys/net/ipv4/conf/cni0/route_localnet"), "0");
+    assert_eq!(probe(&pod.netns, Tcp, (LOCALHOST, 9000)), None);
+    assert_eq!(sh("nft list ruleset").contains("cbr0 pod"), case == "heal_beside_masquerade");
+}
+
 fn a_pod_cannot_pose_as_localhost() {
     site::lan();
     let pod = Pod::new("pod");
@@ -164,6 +195,42 @@ fn a_reused_address_is_not_exposed(plugins: Plugins) {
     assert_nothing_left();
 }
 
+fn a_dead_pods_port_does_not_lead_to_its_successor(case: &str) {
+    let lan = site::lan();
+    let dead = Pod::attach("dead", Plugins::Native, &site::bridge());
+    let snat = case != "without_snat";
+    dead.ports([tcp(5432)]).with("snat", snat).with("masqAll", case == "after_masq_all").add();
+    assert_eq!(reach(&lan, Tcp, (NODE, 5432)).server, "dead");
+    // All that k3s-killall.sh does to a pod's network.
+    dead.netns.sh("ip link delete eth0");
+    sh("ip netns delete dead; ip link delete cni0; rm -r /var/lib/cni");
+
+    let successor = Pod::attach("successor", Plugins::Native, &site::bridge());
+    assert_eq!(successor.address_like(NODE), dead.address_like(NODE));
+    successor.ports((case == "with_a_port").then(|| tcp(8080))).with("snat", snat).add();
+    for node in [IpAddr::from(NODE), NODE_V6.into()] {
+        assert_eq!(reach(&lan, Tcp, (successor.address_like(node), POD_PORT)).server, "successor");
+        assert_eq!(probe(&lan, Tcp, (node, 5432)), None);
+    }
+    assert!(!sh("nft list ruleset").contains("dead"));
+}
+
+/// No native plugin hears of this successor.
+fn heal_takes_it_from_a_successor_of_gos() {
+    let (lan, dir) = (site::lan(), StableDir::new("/opt/stable"));
+    let dead = Pod::attach("dead", Plugins::Native, &site::bridge());
+    dead.ports([tcp(5432)]).add();
+    dead.netns.sh("ip link delete eth0");
+    sh("ip netns delete dead; ip link delete cni0; rm -r /var/lib/cni");
+    let successor = Pod::attach("successor", Plugins::Go, &site::bridge());
+    let list = json!({"cniVersion": "1.1.0", "name": "cbr0", "plugins": [site::bridge()]});
+    cache::write(cache::RUNTIME, &list, &successor.netns.attachment(), &successor.result);
+    assert_eq!(reach(&lan, Tcp, (NODE, 5432)).server, "successor");
+
+    dir.run(["heal"]);
+    assert_eq!(probe(&lan, Tcp, (NODE, 5432)), None);
+}
+
 /// One client keeps one source port throughout, so conntrack remembers each earlier answer.
 fn a_udp_flow_follows_the_mapping(node: IpAddr) {
     let lan = site::lan();
@@ -184,10 +251,10 @@ fn a_udp_flow_follows_the_mapping(node: IpAddr) {
     let old_ports = old.ports([mapping("udp", "", 5353)]).add();
     assert!(answered_by("old"));
     let new_ports = new.ports([mapping("udp", "", 5353), mapping("udp", "", 5354)]).add();
-    assert!(answered_by("new"));
-    new_ports.del();
     assert!(answered_by("old"));
     old_ports.del();
+    assert!(answered_by("new"));
+    new_ports.del();
     // Answers that were on their way are not counted.
     while client.recv(&mut [0]).is_ok() {}
     assert_eq!(answer(), None);

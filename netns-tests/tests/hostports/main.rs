@@ -6,6 +6,7 @@ mod addresses;
 mod contention;
 mod differences;
 mod exposure;
+mod firewalls;
 mod kernels;
 mod masquerade;
 mod matrix;
@@ -16,11 +17,13 @@ mod requests;
 mod sctp;
 mod site;
 mod switching;
+mod upgrade;
 
 fn main() -> ExitCode {
     cni_shim_lab::run([
         matrix::tests(),
         exposure::tests(),
+        firewalls::tests(),
         differences::tests(),
         neighbours::tests(),
         ownership::tests(),
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
         addresses::tests(),
         contention::tests(),
         old_table::tests(),
+        upgrade::tests(),
         kernels::tests(),
     ])
 }

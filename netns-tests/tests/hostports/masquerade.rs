@@ -14,7 +14,7 @@ const PODS: &str = "set pod_subnets4";
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new(del_goes_by_owner_when_the_namespace_is_gone),
-        Test::new(check_notices_a_flush_and_the_next_add_rebuilds),
+        Test::new(check_restores_what_was_flushed),
         Test::new(gc_removes_stale_pods),
         Test::new(a_failure_to_masquerade_undoes_the_add),
         Test::new(the_iptables_back_end_is_refused),
@@ -104,22 +104,23 @@ fn del_goes_by_owner_when_the_namespace_is_gone() {
     wait_for("the kernel to remove the links", || leftovers().is_empty());
 }
 
-fn check_notices_a_flush_and_the_next_add_rebuilds() {
+fn check_restores_what_was_flushed() {
     let lan = site::lan();
     let _server = Server::start("neighbour", &lan, 80);
     let pod = Pod::attach("pod", Plugins::Native, &bridge());
     let checked = with(bridge(), "prevResult", pod.result.clone());
     let check = || Plugins::Native.caller().call("CHECK", &checked, &pod.netns.attachment());
 
-    sh("nft flush table inet cni_shim");
-    check().fails_with("not masqueraded");
-    Pod::attach("second", Plugins::Native, &bridge());
-    check().ok();
+    for part in ["table inet cni_shim", "ruleset"] {
+        sh(format!("nft flush {part}"));
+        check().ok();
+        assert_eq!(reach(&pod.netns, Tcp, (NEIGHBOUR, 80)).client, NODE);
+    }
 
-    sh("nft flush ruleset");
-    let third = Pod::attach("third", Plugins::Native, &bridge());
-    assert_eq!(reach(&third.netns, Tcp, (NEIGHBOUR, 80)).client, NODE);
-    check().fails_with("lacks 10.42.0.2");
+    // Upstream's passes in any case, so a table that cannot be mended is only reported.
+    sh("nft 'flush ruleset; add table inet cni_shim
+        add set inet cni_shim pod_subnets6 { type ether_addr; }'");
+    assert!(check().ok().stderr.contains("inet cni_shim"));
 }
 
 fn gc_removes_stale_pods() {

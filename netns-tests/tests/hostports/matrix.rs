@@ -34,6 +34,13 @@ const KUBE_PROXY_RULES: &str = "for iptables in iptables ip6tables; do
     $iptables -t nat -A KUBE-MARK-MASQ -j MARK --or-mark 0x4000
     $iptables -t nat -A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE
 done";
+/// The site forwards nothing, but for what kube-proxy accepts. Neighbour discovery crosses the bridge.
+const SITE_FIREWALL: &str = "for iptables in iptables ip6tables; do
+    $iptables -P FORWARD DROP
+    $iptables -A FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT
+    $iptables -A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
+done
+ip6tables -A FORWARD -p icmpv6 -j ACCEPT";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Setting {
@@ -42,8 +49,22 @@ enum Setting {
     NoSnat,
     NoBridgeNetfilter,
     KubeMarkMasq,
+    /// `KubeMarkMasq` behind the site's firewall, which lets in only clients that are masqueraded.
+    Firewall,
+    /// The same with `masqAll`.
+    FirewallMasqAll,
     /// The ruleset has been saved as text and loaded again.
     Reloaded,
+}
+
+impl Setting {
+    fn has_firewall(self) -> bool {
+        matches!(self, Self::Firewall | Self::FirewallMasqAll)
+    }
+
+    fn masquerades_all(self) -> bool {
+        matches!(self, Self::MasqAll | Self::FirewallMasqAll)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,6 +90,8 @@ pub fn tests() -> Vec<Test> {
         Setting::NoSnat,
         Setting::NoBridgeNetfilter,
         Setting::KubeMarkMasq,
+        Setting::Firewall,
+        Setting::FirewallMasqAll,
     ];
     let cases = settings.into_iter().flat_map(|setting| Plugins::BOTH.map(|by| (setting, by)));
     on_site(cases.chain([(Setting::Reloaded, Plugins::Native)]).map(|(setting, plugins)| {
@@ -92,7 +115,8 @@ fn expected(cell: &Cell, setting: Setting, other: &Pod) -> Option<IpAddr> {
     match (setting, cell.source) {
         (Setting::NoSnat, _) if needs_snat => None,
         (Setting::NoSnat, Source::OtherPod) => Some(other.address_like(to)),
-        (Setting::MasqAll, _) => Some(pick(GATEWAY, GATEWAY_V6)),
+        _ if setting.masquerades_all() => Some(pick(GATEWAY, GATEWAY_V6)),
+        (Setting::Firewall, Source::Outside) => None,
         (_, Source::Outside) => Some(pick(NEIGHBOUR, NEIGHBOUR_V6)),
         (_, Source::Host) if !needs_snat => Some(to),
         _ => Some(pick(GATEWAY, GATEWAY_V6)),
@@ -109,8 +133,11 @@ fn check(setting: Setting, plugins: Plugins) {
         .zip(HOST_IPS)
         .flat_map(|(port, host_ip)| PROTOCOLS.map(|protocol| mapping(protocol, host_ip, port)));
     let ports = pod.ports(mappings).by(plugins).with("snat", setting != Setting::NoSnat);
-    let mut ports = ports.with("masqAll", setting == Setting::MasqAll);
-    if setting == Setting::KubeMarkMasq {
+    let mut ports = ports.with("masqAll", setting.masquerades_all());
+    if setting.has_firewall() {
+        sh(SITE_FIREWALL);
+    }
+    if setting == Setting::KubeMarkMasq || setting.has_firewall() {
         sh(KUBE_PROXY_RULES);
         ports = ports.with("externalSetMarkChain", "KUBE-MARK-MASQ");
     }

@@ -14,21 +14,15 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_rebuild_keeps_the_rules_of_other_subnets),
     ];
     for chain in ["prerouting", "output"] {
-        tests.push(Test::case(check_notices_a_chain_that_leads_nowhere, chain));
+        tests.push(Test::case(check_mends_a_chain_that_leads_nowhere, chain));
     }
     for order in ["services_first", "pods_first"] {
         tests.push(Test::case(a_service_keeps_its_port, order));
     }
     tests.extend(Plugins::BOTH.map(|plugins| Test::case(a_service_keeps_its_client, plugins)));
-    let damages = [
-        "flush ruleset",
-        "flush table inet cni_shim",
-        "flush chain inet cni_shim loopback_guard",
-        "flush chain inet cni_shim hostport_snat",
-        "flush set inet cni_shim snat_sources4",
-        "flush map inet cni_shim hostports4",
-    ];
-    tests.extend(damages.map(|damage| Test::case(check_notices_and_add_repairs, damage)));
+    for verb in ["ADD", "CHECK"] {
+        tests.push(Test::case(a_call_restores_what_was_flushed, verb));
+    }
     on_site(tests)
 }
 
@@ -109,7 +103,7 @@ fn a_saved_ruleset_names_owners_and_loads_again() {
     let ports = pod.ports([tcp(8080)]).add();
     let mut odd = Ports::imaginary(&"x".repeat(300), 9, [tcp(9090)]).with("name", "n".repeat(200));
     odd.attachment.ifname = "a\";drop}é\\".into();
-    let odd = odd.with("masqAll", true).add();
+    let odd = odd.with("masqAll", true).with("markMasqBit", 31).add();
 
     let saved = sh("nft list ruleset | tee /tmp/saved");
     assert!(
@@ -117,6 +111,7 @@ fn a_saved_ruleset_names_owners_and_loads_again() {
         "{saved}"
     );
     sh("nft flush ruleset; nft -f /tmp/saved");
+    assert!(sh("nft list chain inet cni_shim hostport_mark").contains("@snat_marks4"));
     assert_eq!(reach(&lan, Tcp, (NODE, 8080)).server, "pod");
     assert_eq!(reach(&pod.netns, Tcp, (NODE, 8080)).client, GATEWAY);
     ports.call("CHECK").ok();
@@ -127,30 +122,40 @@ fn a_saved_ruleset_names_owners_and_loads_again() {
     assert_eq!(probe(&lan, Tcp, (NODE, 8080)), None);
 }
 
-fn check_notices_and_add_repairs(damage: &str) {
+fn a_call_restores_what_was_flushed(verb: &str) {
     site::lan();
     let pod = Pod::new("pod");
-    let ports = pod.ports([tcp(8080)]).add();
-    ports.call("CHECK").ok();
+    let ports = pod.ports([tcp(8080)]).with("markMasqBit", 7).add();
     let listing = || sh("nft list ruleset | tr -d '{},' | sed 's/elements =//' | xargs -L1 | sort");
     let whole = listing();
-
-    sh(format!("nft {damage}"));
-    ports.call("CHECK").fails_with("recreate the pod");
-
-    ports.add().call("CHECK").ok();
-    assert_eq!(listing(), whole);
-    assert_eq!(reach(&pod.netns, Tcp, (NODE, 8080)).client, GATEWAY);
+    for part in [
+        "ruleset",
+        "table inet cni_shim",
+        "chain inet cni_shim loopback_guard",
+        "chain inet cni_shim hostport_snat",
+        "chain inet cni_shim hostport_mark",
+        "set inet cni_shim snat_sources4",
+        "set inet cni_shim snat_marks4",
+        "map inet cni_shim hostports4",
+    ] {
+        sh(format!("nft flush {part}"));
+        ports.call(verb).ok();
+        assert_eq!(listing(), whole, "{part}");
+        assert_eq!(reach(&pod.netns, Tcp, (NODE, 8080)).client, GATEWAY);
+    }
 }
 
-fn check_notices_a_chain_that_leads_nowhere(chain: &str) {
-    let ports = Ports::imaginary("pod", 2, [tcp(8080)]).add();
+fn check_mends_a_chain_that_leads_nowhere(chain: &str) {
+    let (lan, pod) = (site::lan(), Pod::new("pod"));
+    let ports = pod.ports([tcp(8080)]).add();
     sh(format!(
         "nft --handle list chain inet cni_shim {chain} |
             sed -n 's/.*goto.*# handle/delete rule inet cni_shim {chain} handle/p' | nft -f -"
     ));
-    ports.call("CHECK").fails_with(&format!("no rule of chain {chain}"));
-    ports.add().call("CHECK").ok();
+    ports.call("CHECK").ok();
+    for from in [&lan, &Netns::host()] {
+        assert_eq!(reach(from, Tcp, (NODE, 8080)).server, "pod");
+    }
 }
 
 fn a_rebuild_keeps_the_rules_of_other_subnets() {
@@ -162,6 +167,6 @@ fn a_rebuild_keeps_the_rules_of_other_subnets() {
     let elsewhere = json!({"cniVersion": "1.1.0", "ips": [{"address": "10.42.0.9/16"}]});
     Ports::imaginary("wide", 9, [tcp(9090)]).with("prevResult", elsewhere).add();
 
-    ports.call("CHECK").ok();
     assert_eq!(reach(&pod.netns, Tcp, (NODE, 8080)).client, GATEWAY);
+    ports.call("CHECK").ok();
 }

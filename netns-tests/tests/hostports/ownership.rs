@@ -8,12 +8,12 @@ use cni_shim_lab::traffic::{NODE, probe, reach};
 use cni_shim_lab::{Daemon, Test, assert_nothing_left, sh};
 use serde_json::{Value, json};
 
-use crate::site::{self, Pod, Ports, on_site, owners, tcp};
+use crate::site::{self, GATEWAY, Plugins, Pod, Ports, mapping, on_site, owners, tcp};
 
 const HOLDERS: &str = "map hostports4";
 
 pub fn tests() -> Vec<Test> {
-    on_site([
+    let mut tests = vec![
         Test::new(a_late_del_leaves_the_newer_pods_port),
         Test::new(a_port_returns_to_the_newest_pod_still_there),
         Test::new(a_claim_to_a_reused_address_never_returns),
@@ -24,15 +24,50 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_range_of_ports_comes_and_goes_whole),
         Test::case(parallel_calls_lose_and_leak_nothing, "with_the_lock"),
         Test::case(parallel_calls_lose_and_leak_nothing, "without_it"),
-    ])
+    ];
+    for plugins in Plugins::BOTH {
+        tests.push(Test::case(live_pods_get_a_port_in_the_order_of_asking, plugins));
+        tests.push(Test::case(one_address_against_any_address, plugins));
+    }
+    on_site(tests)
+}
+
+fn live_pods_get_a_port_in_the_order_of_asking(plugins: Plugins) {
+    let (lan, names) = (site::lan(), ["first", "second", "third"]);
+    let pods = names.map(Pod::new);
+    let claims = pods.each_ref().map(|pod| pod.ports([tcp(8080)]).by(plugins).add());
+    for (name, ports) in names.iter().zip(&claims) {
+        claims[2].call("CHECK").ok();
+        assert_eq!(reach(&lan, Tcp, (NODE, 8080)).server, *name);
+        ports.del();
+    }
+    assert_eq!(probe(&lan, Tcp, (NODE, 8080)), None);
+}
+
+fn one_address_against_any_address(plugins: Plugins) {
+    let (lan, [one, any]) = (site::lan(), ["one", "any"].map(Pod::new));
+    let at_node = |port| mapping("tcp", &NODE.to_string(), port);
+    let server_at = |address, port| reach(&lan, Tcp, (address, port)).server;
+    any.ports([tcp(8080)]).by(plugins).add();
+    one.ports([at_node(8080), at_node(8081)]).by(plugins).add();
+    let any_ports = any.ports([tcp(8080), tcp(8081)]).by(plugins).add();
+
+    assert_eq!(server_at(NODE, 8080), "any");
+    assert_eq!(server_at(NODE, 8081), "one");
+    assert_eq!(server_at(GATEWAY, 8081), "any");
+    any_ports.del();
+    assert_eq!(server_at(NODE, 8080), "one");
 }
 
 fn a_late_del_leaves_the_newer_pods_port() {
     let lan = site::lan();
     let (old, new) = (Pod::new("old"), Pod::new("new"));
-    let (old_ports, new_ports) = (old.ports([tcp(8080)]).add(), new.ports([tcp(8080)]).add());
+    let old_ports = old.ports([tcp(8080)]).add();
+    old.netns.sh("ip link delete eth0");
+    let new_ports = new.ports([tcp(8080)]).add();
     assert_eq!(reach(&lan, Tcp, (NODE, 8080)).server, "new");
-    old_ports.call("CHECK").fails_with("taken over");
+    old_ports.call("CHECK").ok();
+    assert_eq!(reach(&lan, Tcp, (NODE, 8080)).server, "new");
 
     old_ports.del();
     old_ports.del();
@@ -86,7 +121,7 @@ fn a_repeated_add_changes_nothing() {
     assert_eq!(sh("nft --handle list ruleset"), once);
 
     Ports::imaginary("pod", 3, [tcp(8080)]).add().call("CHECK").ok();
-    ports.call("CHECK").fails_with("leads elsewhere");
+    ports.call("CHECK").fails_with("not in force");
     ports.del();
     assert_nothing_left();
 }

@@ -31,6 +31,7 @@ fn results_and_error_codes_are_gos() {
         with_mapping(json!({"HostPort": 1, "ContainerPort": 2, "Protocol": "udp", "HostIP": ""})),
         with_mapping(mapping("TCP", "::ffff:192.0.2.1", 65535)),
         with_mapping(mapping("6", "2001:db8::1", 1)),
+        with_mapping(mapping("tcp", "localhost", 8080)),
         with_key("runtimeConfig", Value::Null),
         with_key("prevResult", json!({"cniVersion": "1.1.0"})),
         with_key("backend", json!("nftables")),
@@ -86,6 +87,8 @@ fn what_cannot_be_native_is_refused() {
         let ports = plain.clone().with(option, value);
         assert_eq!(ports.call("ADD").fails_with(option).json()["code"], 2);
         assert_eq!(preflight(&ports).fails_with(option).json()["code"], 2);
+        // Such a pod is upstream's, and CHECK must give it no rules that ignore the option.
+        ports.call("CHECK").ok();
         ports.del();
     }
     assert_eq!(sh("nft list ruleset"), "");
@@ -94,7 +97,9 @@ fn what_cannot_be_native_is_refused() {
 fn a_failed_add_leaves_nothing() {
     Ports::imaginary("pod", 2, [tcp(8080), tcp(0)]).call("ADD").fails_with("hostPort 0");
     let subnet = mapping("tcp", "192.0.2.0/24", 8081);
-    Ports::imaginary("pod", 2, [tcp(8080), subnet]).call("ADD").fails_with("invalid hostIP");
+    let in_ipv6 = json!({"cniVersion": "1.1.0", "ips": [{"address": "fd42::2/64"}]});
+    let ports = Ports::imaginary("pod", 2, [tcp(8080), subnet]).with("prevResult", in_ipv6);
+    ports.call("ADD").fails_with("invalid hostIP");
     assert_eq!(sh("nft list ruleset"), "");
 
     site::lan();
@@ -116,7 +121,7 @@ fn a_call_is_one_batch_and_no_process() {
     for verb in ["ADD", "CHECK", "DEL"] {
         assert_eq!(trace(verb, &Ports::imaginary("pod", 2, [])), [1, 0, 0], "{verb}");
         let ports = Ports::imaginary("pod", 2, [tcp(8080), mapping("udp", "", 53)]);
-        assert_eq!(trace(verb, &ports)[..2], [1, 1], "{verb}");
+        assert_eq!(trace(verb, &ports)[..2], [1, usize::from(verb != "CHECK")], "{verb}");
     }
 }
 

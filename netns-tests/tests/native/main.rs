@@ -1,5 +1,6 @@
 //! The native bundle, beside the Go plugins that it stands in for.
 
+mod checks;
 mod delegation;
 mod differential;
 mod faults;
@@ -18,6 +19,7 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     cni_shim_lab::run([
         differential::tests(),
+        checks::tests(),
         delegation::tests(),
         faults::tests(),
         front_door::tests(),

@@ -1,10 +1,26 @@
-//! Saying which parts of nftables the kernel lacks, before the first pod or when one fails.
+//! Saying why the native rules cannot serve this node, before the first pod or when one fails.
 
 use nix::sched::{CloneFlags, unshare};
 
-use crate::kernel::netlink;
-use crate::nftables::{Feature, Netfilter, Transaction, lack_of};
+use crate::kernel::exemption::Exemption;
+use crate::kernel::{self, netlink};
+use crate::nftables::{Feature, Netfilter, Ruleset, Transaction, lack_of};
 use crate::protocol::{Code, Error, Result};
+
+/// For `--check-config`, ahead of [`require`]: refuses `purpose` if the site's firewall has a rule
+/// that only upstream's plugins would obey. A user who may not read the rules learns nothing.
+pub fn refuse_exemption(
+    purpose: &str,
+    find: impl Fn(&Ruleset) -> kernel::Result<Option<Exemption>>,
+) -> Result<()> {
+    let Ok(ruleset) = Ruleset::open() else { return Ok(()) };
+    let msg = match find(&ruleset) {
+        Ok(None) => return Ok(()),
+        Ok(Some(rule)) => format!("native {purpose} would ignore {}", rule.describe()),
+        Err(error) => format!("native {purpose} might ignore a rule in iptables: {error}"),
+    };
+    Err(Error::with_code(Code::UNSUPPORTED, msg).details("use upstream's plugin on this node"))
+}
 
 /// For `--check-config`: refuses `purpose` if the kernel lacks one of `features`. The process may be
 /// in an empty network namespace afterwards.

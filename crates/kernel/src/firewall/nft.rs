@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use super::connection::Bits;
 use super::{Action, Connection, Rule, Truth, Walk, iptables_target};
 use crate::netlink::{attribute, attributes, text};
-use crate::nftables::{Ruleset, TableFamily};
+use crate::nftables::{Expression, Ruleset, TableFamily};
 
 const NFTA_TABLE_NAME: u16 = 1;
 const NFTA_TABLE_FLAGS: u16 = 2;
@@ -17,9 +17,6 @@ const NFTA_CHAIN_NAME: u16 = 3;
 const NFTA_CHAIN_HOOK: u16 = 4;
 const NFTA_CHAIN_POLICY: u16 = 5;
 const NFTA_HOOK_HOOKNUM: u16 = 1;
-const NFTA_RULE_EXPRESSIONS: u16 = 4;
-const NFTA_EXPR_NAME: u16 = 1;
-const NFTA_EXPR_DATA: u16 = 2;
 const NFTA_DATA_VALUE: u16 = 1;
 const NFTA_DATA_VERDICT: u16 = 2;
 const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
@@ -69,12 +66,8 @@ impl Table<'_> {
                 applies: Truth::Yes,
                 rules: &mut rules,
             };
-            let expressions = attribute(&rule, NFTA_RULE_EXPRESSIONS).unwrap_or_default();
-            for (_, expression) in attributes(expressions) {
-                let data = attribute(expression, NFTA_EXPR_DATA).unwrap_or_default();
-                if run.applies != Truth::No
-                    && run.expression(&string(expression, NFTA_EXPR_NAME)?, data).is_none()
-                {
+            for Expression { name, data } in Expression::all_in(&rule) {
+                if run.applies != Truth::No && run.expression(&name, data).is_none() {
                     run.act(Action::Pass);
                 }
             }

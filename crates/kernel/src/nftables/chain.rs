@@ -25,6 +25,10 @@ pub struct Hook {
 }
 
 impl Chain {
+    pub const fn hooked(name: &'static str, kind: &'static str, point: i32, priority: i32) -> Self {
+        Self { name, hook: Some(Hook { kind, point, priority }) }
+    }
+
     pub(super) fn declaration(&self) -> Message {
         let mut attributes = in_table().text(NFTA_CHAIN_NAME, self.name);
         if let Some(hook) = &self.hook {

@@ -10,9 +10,16 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 
 use super::{
-    Chain, Column, Element, Family, Owner, Prefix, Rule, Set, Shape, TABLE, Transaction, octets,
+    Chain, Column, Element, Family, Owner, Prefix, Rule, Set, Shape, Transaction, from_octets,
+    octets,
 };
 use crate::netlink::Result;
+
+/// The [`Peers`] of `ipMasq`: each pod, and its own subnet.
+pub const POD_SUBNETS: Shape =
+    Shape { name: "pod_subnets", key: &[Column::Address; 3], value: &[] };
+/// The [`Peers`] of portmap: each pod, and the clients to masquerade.
+pub const SNAT_SOURCES: Shape = Shape { name: "snat_sources", ..POD_SUBNETS };
 
 /// A pod's address, and a subnet whose traffic with it is special.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,6 +29,13 @@ pub struct Peers {
 }
 
 impl Peers {
+    /// Reads an element of a set of peers.
+    pub fn from_element(element: &Element, family: Family) -> Option<Self> {
+        let address = |index| from_octets(element.key.chunks(family.address_len()).nth(index)?);
+        let subnet = IpNetwork::new(address(0)?, prefix_in(&element.key, family).length).ok()?;
+        Some(Self { pod: address(2)?, subnet })
+    }
+
     fn prefix(self) -> Prefix {
         Prefix { family: Family::of(self.pod), length: self.subnet.prefix() }
     }
@@ -52,81 +66,27 @@ fn prefixes(peers: &[Peers]) -> BTreeSet<Prefix> {
 pub struct Layout {
     pub chains: &'static [Chain],
     pub maps: &'static [Shape],
-    /// The name of the sets of [`Peers`].
-    pub peers: &'static str,
+    /// [`POD_SUBNETS`] or [`SNAT_SOURCES`].
+    pub peers: Shape,
     pub fixed_rules: fn() -> Vec<Rule>,
-    /// The rule for the peers in a set that have one prefix length. These follow the fixed rules.
-    pub peers_rule: fn(Set, Prefix) -> Rule,
+    /// The rules for the peers in a set that have one prefix length. These follow the fixed rules.
+    pub peers_rules: fn(Set, Prefix) -> Vec<Rule>,
 }
 
 impl Layout {
-    /// Restores whatever is missing of the chains, the sets, and the rules that `peers` need. It
-    /// keeps the elements, so that other pods lose nothing.
-    ///
-    /// `node_rules` follow the fixed rules. They change with the node, so an outdated one is removed.
-    pub fn repair(
-        &self,
-        transaction: &mut Transaction,
-        node_rules: &[Rule],
-        peers: &[Peers],
-    ) -> Result<()> {
-        let mut prefixes = prefixes(peers);
-        let rules = self.rules(node_rules, &prefixes);
-        let wanted = BTreeSet::from_iter(rules.iter().map(|rule| &rule.name));
-        let present = transaction.rule_names()?;
-        let present = BTreeSet::from_iter(&present);
-        let follows_node = |chain: &str| node_rules.iter().any(|rule| rule.name.0 == chain);
-        if wanted.is_subset(&present)
-            && !present.difference(&wanted).any(|(chain, _)| follows_node(chain))
-        {
-            return Ok(());
-        }
-        let mut sets = Vec::new();
-        for family in Family::BOTH {
-            let set = self.peers_set(family);
-            prefixes.extend(transaction.list(set)?.iter().map(|held| prefix_in(&held.key, family)));
-            sets.extend(self.maps.iter().map(|shape| shape.of(family)).chain([set]));
-        }
-        transaction.replace_rules(&sets, self.chains, &self.rules(node_rules, &prefixes));
-        Ok(())
-    }
-
-    /// Adds `peers`, after [`Self::repair`].
+    /// Adds `peers`, and restores whatever is missing of the chains, the sets and the rules. It keeps
+    /// the elements, so that other pods lose nothing.
     pub fn add(&self, transaction: &mut Transaction, owner: &Owner, peers: &[Peers]) -> Result<()> {
+        self.repair(transaction, prefixes(peers))?;
         for peers in BTreeSet::from_iter(peers) {
-            let (set, element) = (self.peers_set(Family::of(peers.pod)), peers.element(owner));
-            match transaction.get(set, &element.key)? {
-                Some(present) if present == element => continue,
-                // The address has been reused before its last holder's DEL.
-                Some(_) => transaction.remove(set, &element.key),
-                None => {}
-            }
-            transaction.insert(set, &element);
+            transaction.put(self.peers.of(Family::of(peers.pod)), &peers.element(owner))?;
         }
         Ok(())
     }
 
-    /// Says what is missing of `peers` and their rules. The node's rules do not count: a pod is not
-    /// at fault if the node has changed, or if the last release has written the chains since.
-    pub fn fault(
-        &self,
-        transaction: &Transaction,
-        owner: &Owner,
-        peers: &[Peers],
-    ) -> Result<Option<String>> {
-        if let Some(fault) = transaction.missing_rule(&self.rules(&[], &prefixes(peers)))? {
-            return Ok(Some(fault));
-        }
-        for peers in peers {
-            let (set, element) = (self.peers_set(Family::of(peers.pod)), peers.element(owner));
-            if transaction.get(set, &element.key)? != Some(element) {
-                let (set, pod) = (set.name(), peers.pod);
-                return Ok(Some(format!(
-                    "set {set} of table inet {TABLE} lacks {pod} for {owner}"
-                )));
-            }
-        }
-        Ok(None)
+    pub fn owner_of(&self, transaction: &Transaction, peers: Peers) -> Result<Option<Owner>> {
+        let key = peers.element(&Owner::default()).key;
+        Ok(transaction.get(self.peers.of(Family::of(peers.pod)), &key)?.map(|held| held.owner))
     }
 
     /// Removes the peers of every owner that is `gone`.
@@ -135,23 +95,28 @@ impl Layout {
         transaction: &mut Transaction,
         gone: impl Fn(&Owner) -> bool,
     ) -> Result<()> {
-        for set in Family::BOTH.map(|family| self.peers_set(family)) {
-            for element in transaction.list(set)?.iter().filter(|element| gone(&element.owner)) {
-                transaction.remove(set, &element.key);
-            }
+        let mut sets = Family::BOTH.into_iter().map(|family| self.peers.of(family));
+        sets.try_for_each(|set| transaction.remove_owned(set, &gone))
+    }
+
+    fn repair(&self, transaction: &mut Transaction, mut prefixes: BTreeSet<Prefix>) -> Result<()> {
+        if transaction.has_rules(&self.rules(&prefixes))? {
+            return Ok(());
         }
+        let mut sets = Vec::new();
+        for family in Family::BOTH {
+            let set = self.peers.of(family);
+            prefixes.extend(transaction.list(set)?.iter().map(|held| prefix_in(&held.key, family)));
+            sets.extend(self.maps.iter().map(|shape| shape.of(family)).chain([set]));
+        }
+        transaction.replace_rules(&sets, self.chains, &self.rules(&prefixes));
         Ok(())
     }
 
-    fn rules(&self, node_rules: &[Rule], prefixes: &BTreeSet<Prefix>) -> Vec<Rule> {
+    fn rules(&self, prefixes: &BTreeSet<Prefix>) -> Vec<Rule> {
         let for_prefix =
-            |prefix: &Prefix| (self.peers_rule)(self.peers_set(prefix.family), *prefix);
-        let rules = (self.fixed_rules)().into_iter().chain(node_rules.iter().cloned());
-        rules.chain(prefixes.iter().map(for_prefix)).collect()
-    }
-
-    fn peers_set(&self, family: Family) -> Set {
-        Shape { name: self.peers, key: &[Column::Address; 3], value: &[] }.of(family)
+            |prefix: &Prefix| (self.peers_rules)(self.peers.of(prefix.family), *prefix);
+        (self.fixed_rules)().into_iter().chain(prefixes.iter().flat_map(for_prefix)).collect()
     }
 }
 

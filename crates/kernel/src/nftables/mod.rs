@@ -5,10 +5,12 @@
 
 mod chain;
 pub mod conntrack;
+mod expression;
 mod layout;
 mod mapping;
 mod message;
 mod netfilter;
+pub mod node_addresses;
 mod owner;
 mod rule;
 mod ruleset;
@@ -19,8 +21,9 @@ mod transaction;
 mod turn;
 mod watch;
 
-pub use chain::{Chain, Hook};
-pub use layout::{Layout, Peers};
+pub use chain::Chain;
+pub(crate) use expression::Expression;
+pub use layout::{Layout, POD_SUBNETS, Peers, SNAT_SOURCES};
 pub use mapping::{DISPLACED, HOSTPORTS, Mapping, Protocol};
 pub use message::{Family, from_octets, octets};
 pub use netfilter::Netfilter;

@@ -1,9 +1,9 @@
 //! Reading the table and changing it as one atomic step.
 
-use std::mem;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
+use std::{iter, mem};
 
 use super::message::{Attributes, Message};
 use super::turn::{LOCK, Turn};
@@ -88,11 +88,25 @@ impl Netfilter {
         &mut self,
         plan: impl Fn(&mut Transaction) -> netlink::Result<()>,
     ) -> Result<()> {
-        let mut preview = Transaction::new(&self.requests, None);
-        match plan(&mut preview) {
-            Ok(()) if preview.is_empty => Ok(()),
-            _ => self.transact(plan),
-        }
+        if self.would_change(&plan)? { self.transact(plan) } else { Ok(()) }
+    }
+
+    /// Whether `plan` stages anything. Nothing is committed.
+    pub fn would_change(
+        &self,
+        plan: impl Fn(&mut Transaction) -> netlink::Result<()>,
+    ) -> Result<bool> {
+        self.read(|preview| plan(preview).map(|()| !preview.is_empty))
+    }
+
+    /// Runs `plan`, waits for no other call, and drops what it staged. The table can change between
+    /// two of its reads.
+    pub fn read<T>(&self, plan: impl Fn(&mut Transaction) -> netlink::Result<T>) -> Result<T> {
+        let attempt = || plan(&mut Transaction::new(&self.requests, None));
+        let is_settled = |read: &netlink::Result<T>| {
+            !read.as_ref().is_err_and(|error| error.errno == libc::ERESTART)
+        };
+        explain(iter::repeat_with(attempt).take(ATTEMPTS).find(is_settled).unwrap_or_else(attempt))
     }
 
     fn attempt<T>(

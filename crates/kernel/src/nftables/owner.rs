@@ -33,6 +33,10 @@ impl Owner {
         move |owner| owner.word(0) == Some(&network) && !valid.contains(owner)
     }
 
+    pub fn same_network(&self, other: &Self) -> bool {
+        self.word(0) == other.word(0)
+    }
+
     pub fn same_container(&self, other: &Self) -> bool {
         self.word(1) == other.word(1)
     }

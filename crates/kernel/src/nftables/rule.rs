@@ -56,10 +56,12 @@ pub enum Field {
     Last(End, Prefix),
     Protocol,
     DestinationPort,
+    /// This very number. `nft` cannot show a constant in a key, so it is made from the packet's mark.
+    Mark(u32),
 }
 
-/// A rule's chain and comment, by which it is recognised. The last release looks for its own names
-/// in a table that it shares with this one, so those must stay.
+/// A rule's chain and comment, by which it is recognised. An earlier release's CHECK looks for its
+/// own names in a table that it shares with this one, so those must stay.
 pub type RuleName = (String, String);
 
 /// A rule, built from left to right as `nft` shows it.
@@ -141,9 +143,13 @@ impl Rule {
     /// Matches a connection whose destination a NAT rule has changed.
     pub fn redirected(self) -> Self {
         const IPS_DST_NAT: u32 = 1 << 5;
-        self.with("ct", numbers(&[REGISTER, libc::NFT_CT_STATUS as u32]))
-            .bitwise(REGISTER, &IPS_DST_NAT.to_ne_bytes(), &[0; 4])
-            .compare(libc::NFT_CMP_NEQ, &[0; 4])
+        self.connection_status(IPS_DST_NAT)
+    }
+
+    /// Matches every packet of a connection but its first, which is the one that NAT rules see.
+    pub fn confirmed(self) -> Self {
+        const IPS_CONFIRMED: u32 = 1 << 3;
+        self.connection_status(IPS_CONFIRMED)
     }
 
     /// Matches a connection that has this conntrack label.
@@ -160,6 +166,16 @@ impl Rule {
         let key = Attributes::new().number(NFTA_CT_KEY, libc::NFT_CT_LABELS as u32);
         self.with("immediate", numbers(&[REGISTER]).data(2, &label(bit)))
             .with("ct", key.number(NFTA_CT_SREG, REGISTER))
+    }
+
+    /// Sets `bits` in the packet's mark, and leaves the others.
+    pub fn mark(self, bits: u32) -> Self {
+        const NFTA_META_KEY: u16 = 2;
+        const NFTA_META_SREG: u16 = 3;
+        let key = Attributes::new().number(NFTA_META_KEY, libc::NFT_META_MARK as u32);
+        self.meta(libc::NFT_META_MARK, REGISTER)
+            .bitwise(REGISTER, &(!bits).to_ne_bytes(), &bits.to_ne_bytes())
+            .with("meta", key.number(NFTA_META_SREG, REGISTER))
     }
 
     /// Redirects to the address and port that `map` has for `key`.
@@ -210,12 +226,10 @@ impl Rule {
         Some((chain, message::comment(rule, NFTA_RULE_USERDATA)?))
     }
 
-    /// The chain that the rule in a reply jumps or goes to. A verdict is a rule's last expression.
-    pub(super) fn parse_target(payload: &[u8]) -> Option<String> {
-        let expressions = netlink::attribute(message::body(payload), NFTA_RULE_EXPRESSIONS)?;
-        let (_, last) = netlink::attributes(expressions).last()?;
-        let path = [NFTA_EXPR_DATA, NFTA_IMMEDIATE_DATA, NFTA_DATA_VERDICT, NFTA_VERDICT_CHAIN];
-        path.into_iter().try_fold(last, netlink::attribute).map(netlink::text)
+    fn connection_status(self, bit: u32) -> Self {
+        self.with("ct", numbers(&[REGISTER, libc::NFT_CT_STATUS as u32]))
+            .bitwise(REGISTER, &bit.to_ne_bytes(), &[0; 4])
+            .compare(libc::NFT_CMP_NEQ, &[0; 4])
     }
 
     fn destination_type(self, flags: u32, operator: libc::c_int) -> Self {
@@ -239,6 +253,7 @@ impl Rule {
                 Field::First(_, prefix) | Field::Last(_, prefix) => prefix.family.address_len(),
                 Field::Protocol => 1,
                 Field::DestinationPort => 2,
+                Field::Mark(_) => 4,
             };
             self = match field {
                 Field::Address(end, family) => self.address(end, family, length, register),
@@ -249,6 +264,10 @@ impl Rule {
                         (Field::Last(..), (net, host)) => loaded.bitwise(register, &net, &host),
                         (_, (net, _)) => loaded.bitwise(register, &net, &vec![0; length]),
                     }
+                }
+                Field::Mark(mark) => {
+                    let loaded = self.meta(libc::NFT_META_MARK, register);
+                    loaded.bitwise(register, &[0; 4], &mark.to_ne_bytes())
                 }
                 Field::Protocol => self.meta(libc::NFT_META_L4PROTO, register),
                 Field::DestinationPort => {

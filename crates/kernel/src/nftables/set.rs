@@ -49,7 +49,7 @@ pub struct Set {
 }
 
 impl Set {
-    pub(super) fn name(self) -> String {
+    pub fn name(self) -> String {
         format!("{}{}", self.shape.name, if self.family == Family::V4 { 4 } else { 6 })
     }
 

@@ -24,6 +24,8 @@ pub struct Summary {
     pub accepts: bool,
     /// It asks for the state of the packet's connection.
     pub matches_connection: bool,
+    /// The bits that iptables' MARK sets.
+    pub mark: Option<u32>,
 }
 
 /// The part of a packet that an expression has loaded for the comparison that follows.
@@ -94,6 +96,7 @@ impl Summary {
             "comment" => self.comment = info.split(|byte| *byte == 0).next().map(text),
             "tcp" | "udp" => self.port = port(4),
             "conntrack" => self.matches_connection = true,
+            "MARK" => self.mark = info.first_chunk().map(|mark| u32::from_ne_bytes(*mark)),
             "sctp" => self.port = port(0),
             "DNAT" if revision == 0 => self.dnat_to = info.get(8..12).and_then(from_octets),
             "DNAT" => {

@@ -3,7 +3,7 @@
 use netlink_packet_core::NLM_F_CREATE;
 
 use super::message::{Attributes, Message};
-use super::{Chain, Hook, Rule, in_table};
+use super::{Chain, Rule, in_table};
 use crate::Error;
 use crate::netlink::{self, Batch, Socket};
 
@@ -20,10 +20,7 @@ pub enum Feature {
 }
 
 const CHAIN: Chain = Chain { name: "probe", hook: None };
-const NAT_CHAIN: Chain = Chain {
-    name: "probe_nat",
-    hook: Some(Hook { kind: "nat", point: libc::NF_INET_POST_ROUTING, priority: 0 }),
-};
+const NAT_CHAIN: Chain = Chain::hooked("probe_nat", "nat", libc::NF_INET_POST_ROUTING, 0);
 
 impl Feature {
     /// Its module, or its option if it has no module of its own.

@@ -1,18 +1,21 @@
 //! What a call can read of the table, and the changes that it can stage.
 
+use std::cell::OnceCell;
+
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 
 use super::message::{self, Message};
-use super::rule::{NFTA_RULE_CHAIN, RuleName};
+use super::rule::RuleName;
 use super::turn::Turn;
 use super::watch::{Version, begin_if_still};
-use super::{Chain, Element, Rule, Set, TABLE, in_table};
+use super::{Chain, Element, Owner, Rule, Set, in_table};
 use crate::netlink::{self, Batch, Socket};
 
 /// Reads see the table as it was, without the changes staged so far. What does not exist is empty.
 pub struct Transaction<'a> {
     socket: &'a Socket,
     turn: Option<&'a Turn>,
+    rule_names: OnceCell<Vec<RuleName>>,
     pub(super) batch: Batch,
     pub(super) is_empty: bool,
 }
@@ -22,6 +25,7 @@ impl<'a> Transaction<'a> {
         Self {
             socket,
             turn,
+            rule_names: OnceCell::new(),
             batch: Batch::of(&begin_if_still(Version::default()), 0),
             is_empty: true,
         }
@@ -55,25 +59,39 @@ impl<'a> Transaction<'a> {
         self.stage(&set.removal(key), 0);
     }
 
-    pub fn rule_names(&self) -> netlink::Result<Vec<RuleName>> {
-        self.dump(&Message::nftables(libc::NFT_MSG_GETRULE, in_table()), Rule::parse_name)
+    /// Inserts `element`, in place of any with its key: an address can be reused before the DEL of
+    /// its last holder.
+    pub fn put(&mut self, set: Set, element: &Element) -> netlink::Result<()> {
+        match self.get(set, &element.key)? {
+            Some(present) if present == *element => return Ok(()),
+            Some(_) => self.remove(set, &element.key),
+            None => {}
+        }
+        self.insert(set, element);
+        Ok(())
     }
 
-    /// Says which of `rules` is missing. Rules vouch for the rest: the kernel keeps a chain or set
-    /// for as long as a rule needs it.
-    pub fn missing_rule(&self, rules: &[Rule]) -> netlink::Result<Option<String>> {
+    /// Removes the elements of every owner that is `gone`.
+    pub fn remove_owned(&mut self, set: Set, gone: impl Fn(&Owner) -> bool) -> netlink::Result<()> {
+        for element in self.list(set)?.iter().filter(|element| gone(&element.owner)) {
+            self.remove(set, &element.key);
+        }
+        Ok(())
+    }
+
+    pub(super) fn rule_names(&self) -> netlink::Result<&[RuleName]> {
+        if let Some(names) = self.rule_names.get() {
+            return Ok(names);
+        }
+        let listing = Message::nftables(libc::NFT_MSG_GETRULE, in_table());
+        let names = self.dump(&listing, Rule::parse_name)?;
+        Ok(self.rule_names.get_or_init(|| names))
+    }
+
+    /// Rules vouch for the rest: the kernel keeps a chain or set for as long as a rule needs it.
+    pub fn has_rules(&self, rules: &[Rule]) -> netlink::Result<bool> {
         let present = self.rule_names()?;
-        Ok(rules.iter().find(|rule| !present.contains(&rule.name)).map(|rule| {
-            let (chain, comment) = &rule.name;
-            format!("chain {chain} of table inet {TABLE} lacks the rule {comment:?}")
-        }))
-    }
-
-    /// Whether any rule of the chain `from` jumps or goes to the chain `to`.
-    pub fn leads_to(&self, from: &Chain, to: &Chain) -> netlink::Result<bool> {
-        let chain = in_table().text(NFTA_RULE_CHAIN, from.name);
-        let listing = Message::nftables(libc::NFT_MSG_GETRULE, chain);
-        Ok(self.dump(&listing, Rule::parse_target)?.iter().any(|target| target == to.name))
+        Ok(rules.iter().all(|rule| present.contains(&rule.name)))
     }
 
     /// Creates whichever of the table, `sets` and `chains` is missing, and makes `rules` the only
@@ -97,7 +115,7 @@ impl<'a> Transaction<'a> {
     /// `route_localnet` off first.
     pub fn delete_table_if_unused(
         &mut self,
-        gone: impl Fn(&super::Owner) -> bool,
+        gone: impl Fn(&Owner) -> bool,
     ) -> netlink::Result<bool> {
         const NFTA_NAME: u16 = 2;
         let table = |kind| Message::nftables(kind, in_table());

@@ -13,7 +13,7 @@ use crate::kernel::netns::Netns;
 use crate::kernel::rtnl::{Link, Rtnl};
 use crate::protocol::{
     Attachment, Call, Delegate, Dns, Error, Interface, Outcome, Plugin, Result, ValidAttachments,
-    Verb, finish_all,
+    Verb, finish_all, warn,
 };
 use crate::{helper, masquerade, owner, portmap};
 use config::Config;
@@ -34,7 +34,7 @@ impl Plugin for Bridge {
     }
 
     fn refuse_node(&self, config: &Value) -> Result<()> {
-        if config::masquerades(config) { masquerade::refuse_node() } else { Ok(()) }
+        if config::masquerades(config) { masquerade::refuse_node(config) } else { Ok(()) }
     }
 
     fn add(&self, call: &Call, attachment: &Attachment) -> Result<Outcome> {
@@ -59,7 +59,11 @@ impl Plugin for Bridge {
         forward_to_ipam(Verb::Check(attachment), call)?;
         let reported = call.required_prev_result()?;
         check::verify(&config, attachment, &reported)?;
-        if config.ip_masq { masquerade::check(call, attachment, &reported) } else { Ok(()) }
+        // Upstream's passes without its rules, and a runtime kills the pod if this one does not.
+        if config.ip_masq && self.refuse_unsupported(&call.config).is_ok() {
+            warn(masquerade::add(call, attachment, &reported));
+        }
+        Ok(())
     }
 
     fn del(&self, call: &Call, attachment: &Attachment) -> Result<()> {

@@ -1,71 +1,83 @@
-//! Who gets a port: the newest attachment that asked for it and has not been deleted.
+//! Who gets a port: the oldest live pod that asked for it, or else the newest that did.
 //!
-//! The newest wins because an older claim usually belongs to a dead pod whose DEL is late. That
-//! claim is displaced, not dropped, and returns if the newer pod leaves first.
+//! A dead pod's DEL can be late, and its claim must not keep the port from a live one. A claim that
+//! does not have the port waits for it, so a pod that was wrongly taken for dead loses nothing.
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use crate::kernel::netlink::Result;
-use crate::nftables::{DISPLACED, Element, Family, HOSTPORTS, Mapping, Owner, Transaction};
+use crate::kernel::{self, rtnl::Rtnl};
+use crate::nftables::{
+    DISPLACED, Element, Family, HOSTPORTS, Mapping, Owner, Transaction, from_octets,
+};
 
 pub fn claim(transaction: &mut Transaction, owner: &Owner, mappings: &[Mapping]) -> Result<()> {
     for family in Family::BOTH {
-        let (hostports, displaced) = (HOSTPORTS.of(family), DISPLACED.of(family));
-        let mut contests = Vec::new();
+        let (hostports, is_live) = (HOSTPORTS.of(family), liveness(family));
+        let (mut asked, mut contests) = (BTreeSet::new(), Vec::new());
         for mapping in mappings.iter().filter(|mapping| mapping.family() == family) {
             let new = mapping.element(owner);
-            match transaction.get(hostports, &new.key)? {
-                None => transaction.insert(hostports, &new),
-                Some(holder) if holder == new => {}
-                Some(holder) => contests.push((new, holder)),
-            }
-        }
-        if contests.is_empty() {
-            continue;
-        }
-        let mut queues = queues(transaction, family)?;
-        for (new, holder) in contests {
-            // A claim to the same pod address is certainly dead: the address has been reused.
-            let pod = |claim: &Element| claim.value.get(..family.address_len()).map(<[u8]>::to_vec);
-            let superseded = |claim: &Element| claim.owner == *owner || pod(claim) == pod(&new);
-            let queue = queues.remove(&new.key).unwrap_or_default();
-            for waiting in queue.iter().filter(|waiting| superseded(&waiting.claim)) {
-                transaction.remove(displaced, &waiting.element().key);
-            }
-            let rank = queue.last().map_or(0, |newest| newest.rank.saturating_add(1));
-            // A pod's second network does not take the port from its first.
-            if !superseded(&holder) && holder.owner.same_container(owner) {
-                transaction.insert(displaced, &Waiting { claim: new, rank }.element());
+            asked.insert(new.key.clone());
+            let holder = transaction.get(hostports, &new.key)?;
+            if holder.as_ref() == Some(&new) {
                 continue;
             }
-            transaction.remove(hostports, &new.key);
-            transaction.insert(hostports, &new);
-            if !superseded(&holder) {
-                transaction.insert(displaced, &Waiting { claim: holder, rank }.element());
+            // A pod's second network does not take the port from its first.
+            let prevails = |older: &Element| {
+                !supersedes(&new, older, family)
+                    && (older.owner.same_container(owner) || is_live(older))
+            };
+            // An older claim to the port on every address covers this address too.
+            let wider = on_every_address(&new.key, family);
+            let must_wait = holder.as_ref().is_some_and(prevails)
+                || wider != new.key
+                    && (asked.contains(&wider)
+                        || transaction.get(hostports, &wider)?.as_ref().is_some_and(prevails));
+            if holder.is_none() && !must_wait {
+                transaction.insert(hostports, &new);
+            } else {
+                contests.push((new, holder.filter(|_| !must_wait)));
             }
+        }
+        if !contests.is_empty() {
+            settle(transaction, family, contests)?;
         }
     }
     Ok(())
 }
 
-/// Says which of `mappings` is not in force.
-pub fn fault(
-    transaction: &Transaction,
-    owner: &Owner,
-    mappings: &[Mapping],
-) -> Result<Option<String>> {
-    for mapping in mappings {
-        let wanted = mapping.element(owner);
-        let fault = match transaction.get(HOSTPORTS.of(mapping.family()), &wanted.key)? {
-            Some(holder) if holder == wanted => continue,
-            Some(holder) if holder.owner == *owner => "leads elsewhere".to_owned(),
-            Some(holder) if holder.owner.same_container(owner) => continue,
-            Some(holder) => format!("has been taken over by {}", holder.owner),
-            None => "is missing".to_owned(),
+/// Each contest is a new claim, and the holder that it displaces. With no holder, the claim waits.
+fn settle(
+    transaction: &mut Transaction,
+    family: Family,
+    contests: Vec<(Element, Option<Element>)>,
+) -> Result<()> {
+    let (hostports, displaced) = (HOSTPORTS.of(family), DISPLACED.of(family));
+    let mut queues = queues(transaction, family)?;
+    for (new, holder) in contests {
+        let queue = queues.remove(&new.key).unwrap_or_default();
+        if holder.is_none() && queue.iter().any(|waiting| waiting.claim == new) {
+            continue;
+        }
+        for waiting in queue.iter().filter(|waiting| supersedes(&new, &waiting.claim, family)) {
+            transaction.remove(displaced, &waiting.element().key);
+        }
+        let loser = match holder {
+            Some(holder) => {
+                transaction.remove(hostports, &new.key);
+                transaction.insert(hostports, &new);
+                Some(holder).filter(|holder| !supersedes(&new, holder, family))
+            }
+            None => Some(new),
         };
-        return Ok(Some(format!("the mapping of {mapping} {fault}")));
+        if let Some(claim) = loser {
+            let rank = queue.last().map_or(0, |newest| newest.rank.saturating_add(1));
+            transaction.insert(displaced, &Waiting { claim, rank }.element());
+        }
     }
-    Ok(None)
+    Ok(())
 }
 
 /// Removes the claims of every owner that is `gone`, and returns their mappings.
@@ -76,16 +88,28 @@ pub fn release(
     let mut released = Vec::new();
     for family in Family::BOTH {
         let (hostports, displaced) = (HOSTPORTS.of(family), DISPLACED.of(family));
-        let queues = queues(transaction, family)?;
-        for waiting in queues.values().flatten().filter(|waiting| gone(&waiting.claim.owner)) {
-            transaction.remove(displaced, &waiting.element().key);
-            released.extend(Mapping::from_element(&waiting.claim, family));
+        let (mut freed, mut kept) = (BTreeSet::new(), BTreeSet::new());
+        for holder in transaction.list(hostports)? {
+            if gone(&holder.owner) {
+                transaction.remove(hostports, &holder.key);
+                released.extend(Mapping::from_element(&holder, family));
+                freed.insert(holder.key);
+            } else {
+                kept.insert(holder.key);
+            }
         }
-        for holder in transaction.list(hostports)?.iter().filter(|holder| gone(&holder.owner)) {
-            transaction.remove(hostports, &holder.key);
-            released.extend(Mapping::from_element(holder, family));
-            let mut queue = queues.get(&holder.key).into_iter().flatten();
-            if let Some(heir) = queue.rfind(|waiting| !gone(&waiting.claim.owner)) {
+        let is_live = liveness(family);
+        for (key, queue) in queues(transaction, family)? {
+            let (leaving, staying): (Vec<_>, Vec<_>) =
+                queue.into_iter().partition(|waiting| gone(&waiting.claim.owner));
+            for waiting in leaving {
+                transaction.remove(displaced, &waiting.element().key);
+                released.extend(Mapping::from_element(&waiting.claim, family));
+            }
+            let has_come_free = freed.contains(&key)
+                || freed.contains(&on_every_address(&key, family)) && !kept.contains(&key);
+            let oldest_live = || staying.iter().find(|waiting| is_live(&waiting.claim));
+            if has_come_free && let Some(heir) = oldest_live().or(staying.last()) {
                 transaction.remove(displaced, &heir.element().key);
                 transaction.insert(hostports, &heir.claim);
             }
@@ -94,7 +118,54 @@ pub fn release(
     Ok(released)
 }
 
-/// A displaced claim. Of those to one port, the highest rank is the next to get it.
+/// The owners of the claims that lead to any of `addresses`.
+pub fn leading_to(transaction: &Transaction, addresses: &[IpAddr]) -> Result<BTreeSet<Owner>> {
+    let mut owners = BTreeSet::new();
+    for family in BTreeSet::from_iter(addresses.iter().copied().map(Family::of)) {
+        for shape in [HOSTPORTS, DISPLACED] {
+            let leads_there =
+                |it: &Element| pod(it, family).is_some_and(|it| addresses.contains(&it));
+            let claims = transaction.list(shape.of(family))?.into_iter();
+            owners.extend(claims.filter(leads_there).map(|claim| claim.owner));
+        }
+    }
+    Ok(owners)
+}
+
+/// An older claim to the same pod address is certainly dead: the address has been reused.
+fn supersedes(new: &Element, older: &Element, family: Family) -> bool {
+    older.owner == new.owner || pod(older, family) == pod(new, family)
+}
+
+fn pod(claim: &Element, family: Family) -> Option<IpAddr> {
+    from_octets(claim.value.get(..family.address_len())?)
+}
+
+fn on_every_address(key: &[u8], family: Family) -> Vec<u8> {
+    let mut key = key.to_vec();
+    key.iter_mut().take(family.address_len()).for_each(|byte| *byte = 0);
+    key
+}
+
+/// The test of whether a claim's pod still has its address. The first use looks into every pod, and
+/// if that fails, all count as live.
+fn liveness(family: Family) -> impl Fn(&Element) -> bool {
+    let in_use = LazyCell::new(addresses_in_pods);
+    move |claim| match &*in_use {
+        Ok(in_use) => pod(claim, family).is_some_and(|address| in_use.contains(&address)),
+        Err(_) => true,
+    }
+}
+
+fn addresses_in_pods() -> kernel::Result<BTreeSet<IpAddr>> {
+    let (host, mut in_use) = (Rtnl::open()?, BTreeSet::new());
+    for netns in BTreeSet::from_iter(host.every_link()?.iter().filter_map(|link| link.peer_netns)) {
+        in_use.extend(host.addresses_behind(netns)?.iter().flatten().map(|it| it.cidr.ip()));
+    }
+    Ok(in_use)
+}
+
+/// A claim that waits. Of those to one port, the lowest rank has waited longest.
 struct Waiting {
     claim: Element,
     rank: u32,

@@ -7,11 +7,9 @@ use ipnetwork::IpNetwork;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::marks;
 use crate::nftables::{Family, Mapping, Peers, Protocol};
-use crate::protocol::{Error, Outcome, Result, json};
-
-/// kube-proxy's chain. A jump to it only asks for masquerade, which the native rules do themselves.
-const KUBE_MARK_MASQ: &str = "KUBE-MARK-MASQ";
+use crate::protocol::{Error, Outcome, Result, json, warn};
 
 pub fn refuse_unsupported(config: &Value) -> Result<()> {
     #[derive(Deserialize)]
@@ -30,13 +28,18 @@ pub fn refuse_unsupported(config: &Value) -> Result<()> {
         Some("iptables") => refuse("backend \"iptables\""),
         Some(other) if other != "nftables" => Err(Error::new(format!("unknown backend {other:?}"))
             .details("remove the key, or set it to \"nftables\"")),
-        _ if keys.external_set_mark_chain.is_some_and(|chain| chain != KUBE_MARK_MASQ) => {
+        _ if keys.external_set_mark_chain.is_some_and(|chain| chain != marks::KUBE_CHAIN) => {
             refuse("externalSetMarkChain other than \"KUBE-MARK-MASQ\"")
         }
         _ if !keys.conditions_v4.is_empty() => refuse("conditionsV4"),
         _ if !keys.conditions_v6.is_empty() => refuse("conditionsV6"),
         _ => Ok(()),
     }
+}
+
+/// Whether upstream's portmap would put its rules into iptables' chains.
+pub fn upstream_uses_iptables(config: &Value) -> bool {
+    json::text(config, "backend") != Some("nftables")
 }
 
 /// Whether the runtime is asked to pass mappings.
@@ -54,10 +57,10 @@ pub fn has_mappings(config: &Value) -> bool {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Config {
+    backend: Option<String>,
     snat: Option<bool>,
     #[serde(default)]
     masq_all: bool,
-    /// Moves upstream's packet mark out of other programs' way. None is set here, so none collides.
     mark_masq_bit: Option<i64>,
     external_set_mark_chain: Option<String>,
     #[serde(default)]
@@ -87,23 +90,19 @@ pub struct Plan {
     pub mappings: Vec<Mapping>,
     /// The clients to masquerade, because the pod's replies to them would bypass the host.
     pub snat: Vec<Peers>,
+    /// The packet mark of those clients.
+    pub mark: u32,
 }
 
 impl Config {
     pub fn plan(&self, previous: &Outcome, ifname: &str) -> Result<Plan> {
-        if let Some(bit) = self.mark_masq_bit.filter(|bit| !(0..32).contains(bit)) {
-            return Err(Error::new(format!("invalid markMasqBit {bit}")).details("use 0 to 31"));
-        }
-        if self.mark_masq_bit.is_some() && self.external_set_mark_chain.is_some() {
-            return Err(Error::new("markMasqBit and externalSetMarkChain exclude each other")
-                .details("remove one of them"));
-        }
         let pods = Family::BOTH
             .map(|family| previous.addresses_of(ifname).find(|pod| Family::of(pod.ip()) == family));
-        let mut plan = Plan::default();
+        let mut plan = Plan { mark: self.mark()?, ..Plan::default() };
         let mut taken = BTreeSet::new();
         for asked in &self.runtime_config.port_mappings {
-            let mappings = asked.mappings(pods.iter().flatten().map(IpNetwork::ip))?;
+            let pods = Vec::from_iter(pods.iter().flatten().map(IpNetwork::ip));
+            let mappings = asked.mappings(&pods)?.into_iter();
             plan.mappings.extend(mappings.filter(|new| taken.insert((new.protocol, new.host))));
         }
         for pod in pods.into_iter().flatten() {
@@ -115,25 +114,45 @@ impl Config {
         Ok(plan)
     }
 
+    pub fn has_snat(&self) -> bool {
+        self.snat != Some(false)
+    }
+
+    fn mark(&self) -> Result<u32> {
+        match (self.mark_masq_bit, &self.external_set_mark_chain) {
+            (None | Some(0..32), None) if self.is_nftables() => Ok(0),
+            (None, None) => Ok(marks::DEFAULT),
+            (None, Some(_)) => Ok(marks::KUBE),
+            (Some(bit @ 0..32), None) => Ok(1 << bit),
+            (Some(bit), None) => {
+                Err(Error::new(format!("invalid markMasqBit {bit}")).details("use 0 to 31"))
+            }
+            _ => Err(Error::new("markMasqBit and externalSetMarkChain exclude each other")
+                .details("remove one of them")),
+        }
+    }
+
     fn masqueraded_clients(&self, pod: IpNetwork) -> Vec<IpNetwork> {
-        if self.snat == Some(false) {
+        if !self.has_snat() {
             vec![]
         } else if self.masq_all {
             IpNetwork::new(pod.ip(), 0).into_iter().collect()
-        } else if pod.is_ipv4() {
-            vec![pod, IpAddr::from(Ipv4Addr::LOCALHOST).into()]
         } else {
-            vec![pod]
+            let neighbours = if self.is_nftables() { pod.ip().into() } else { pod };
+            let localhost = pod.is_ipv4().then_some(IpAddr::from(Ipv4Addr::LOCALHOST).into());
+            [neighbours].into_iter().chain(localhost).collect()
         }
+    }
+
+    /// Upstream's nftables back end sets no mark, and of the pod's subnet masquerades only the pod.
+    fn is_nftables(&self) -> bool {
+        self.backend.as_deref() == Some("nftables")
     }
 }
 
 impl PortMapping {
     /// One mapping for each of the pod's addresses that `hostIP` can reach.
-    fn mappings(
-        &self,
-        pods: impl Iterator<Item = IpAddr>,
-    ) -> Result<impl Iterator<Item = Mapping>> {
+    fn mappings(&self, pods: &[IpAddr]) -> Result<Vec<Mapping>> {
         let invalid = |key, value: &dyn std::fmt::Debug, remedy| {
             Error::new(format!("invalid {key} {value:?} in portMappings")).details(remedy)
         };
@@ -149,8 +168,15 @@ impl PortMapping {
             let address = text.parse::<IpAddr>().map(|address| address.to_canonical());
             address.map_err(|_| invalid("hostIP", text, "use one IP address, or none"))
         };
-        let host_ip = self.host_ip.as_ref().map(parse).transpose()?;
-        Ok(pods.filter_map(move |pod| {
+        let host_ip = match self.host_ip.as_ref().map(parse).transpose() {
+            // Kubernetes lets any text through. Upstream takes it for IPv6, and the pod starts.
+            Err(error) if pods.iter().all(IpAddr::is_ipv4) => {
+                warn(Err(error));
+                return Ok(Vec::new());
+            }
+            parsed => parsed?,
+        };
+        let mapping = |&pod: &IpAddr| {
             let any: IpAddr = if pod.is_ipv4() {
                 Ipv4Addr::UNSPECIFIED.into()
             } else {
@@ -159,7 +185,8 @@ impl PortMapping {
             let host = SocketAddr::new(host_ip.unwrap_or(any), host_port);
             let pod = SocketAddr::new(pod, pod_port);
             (host.is_ipv4() == pod.is_ipv4()).then_some(Mapping { protocol, host, pod })
-        }))
+        };
+        Ok(pods.iter().filter_map(mapping).collect())
     }
 }
 

@@ -5,11 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use super::warn;
 use crate::kernel::rtnl::Rtnl;
 use crate::nftables::conntrack::{Flow, Selection};
 use crate::nftables::{Mapping, Netfilter, Protocol};
-use crate::protocol::{Context, Result};
+use crate::protocol::{Context, Result, warn};
 
 /// A UDP client that was sending before the mapping existed would never reach the pod.
 pub fn redirect(netfilter: &Netfilter, added: &[Mapping]) {

@@ -2,15 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::rules::hooked;
-use super::warn;
 use crate::kernel::rtnl::Rtnl;
-use crate::kernel::{netlink, sysctl};
+use crate::kernel::{self, netlink, sysctl};
 use crate::nftables::End::{Destination, Source};
 use crate::nftables::{Chain, Family, Netfilter, Peers, Rule, Transaction};
-use crate::protocol::Result;
+use crate::protocol::{Result, warn};
 
-const CHAIN: Chain = hooked("loopback_guard", "filter", libc::NF_INET_PRE_ROUTING, -300);
+const CHAIN: Chain = Chain::hooked("loopback_guard", "filter", libc::NF_INET_PRE_ROUTING, -300);
 
 /// `route_localnet` lifts the kernel's own ban on these addresses, and DNAT comes before that ban in
 /// any case. Replies pass, since they are translated back only later.
@@ -23,15 +21,16 @@ fn rules() -> [Rule; 4] {
     ]
 }
 
-pub fn fault(transaction: &Transaction) -> netlink::Result<Option<String>> {
-    transaction.missing_rule(&rules())
-}
-
 pub fn repair(transaction: &mut Transaction) -> netlink::Result<()> {
-    if fault(transaction)?.is_some() {
+    if !transaction.has_rules(&rules())? {
         transaction.replace_rules(&[], &[CHAIN], &rules());
     }
     Ok(())
+}
+
+/// Restores the guard if any link needs it.
+pub fn repair_if_needed(transaction: &mut Transaction, host: &Rtnl) -> netlink::Result<()> {
+    if !transaction.has_rules(&rules())? && is_needed(host)? { repair(transaction) } else { Ok(()) }
 }
 
 /// Restores the guard for a new pod behind `link`, if that link needs it.
@@ -47,7 +46,7 @@ pub fn restore_for(link: &str) {
 
 /// Whether `route_localnet` is on for a link that may lead to pods: one with an IPv4 address.
 /// kube-proxy turns it on for `all`, which does not count, and has a guard of its own.
-pub fn is_needed(host: &Rtnl) -> Result<bool> {
+fn is_needed(host: &Rtnl) -> kernel::Result<bool> {
     let addresses = host.all_addresses()?.into_iter();
     let ipv4 = addresses.filter(|it| it.cidr.is_ipv4() && !it.cidr.ip().is_loopback());
     for index in BTreeSet::from_iter(ipv4.map(|address| address.link)) {

@@ -1,9 +1,11 @@
 //! portmap's chains, maps and rules.
 
+use super::marks;
 use crate::nftables::End::{Destination, Source};
 use crate::nftables::Field::{Address, DestinationPort, First, Last, Protocol};
+use crate::nftables::node_addresses::DNAT;
 use crate::nftables::{
-    Chain, DISPLACED, Family, Feature, HOSTPORTS, Hook, Layout, Prefix, Rule, Set,
+    Chain, DISPLACED, Family, Feature, HOSTPORTS, Layout, Prefix, Rule, SNAT_SOURCES, Set,
 };
 
 pub const FEATURES: &[Feature] = &[
@@ -17,11 +19,11 @@ pub const FEATURES: &[Feature] = &[
 ];
 
 pub const LAYOUT: Layout = Layout {
-    chains: &[PREROUTING, OUTPUT, DNAT, POSTROUTING],
+    chains: &[DNAT, FORWARD, POSTROUTING],
     maps: &[HOSTPORTS, DISPLACED],
-    peers: "snat_sources",
+    peers: SNAT_SOURCES,
     fixed_rules,
-    peers_rule,
+    peers_rules,
 };
 
 /// The conntrack label of a connection that was looked up in the hostPorts. If it has been redirected
@@ -29,27 +31,12 @@ pub const LAYOUT: Layout = Layout {
 /// ports. Unlike a packet mark, a label means nothing to routing.
 const LABEL: u8 = 113;
 
-/// One step after iptables and kube-proxy, so that no pod can take a Service's port.
-const AFTER_SERVICES: i32 = -99;
-
-pub const PREROUTING: Chain =
-    hooked("prerouting", "nat", libc::NF_INET_PRE_ROUTING, AFTER_SERVICES);
-pub const OUTPUT: Chain = hooked("output", "nat", libc::NF_INET_LOCAL_OUT, AFTER_SERVICES);
-pub const DNAT: Chain = Chain { name: "hostport_dnat", hook: None };
-const POSTROUTING: Chain = hooked("hostport_snat", "nat", libc::NF_INET_POST_ROUTING, 99);
-
-pub const fn hooked(name: &'static str, kind: &'static str, point: i32, priority: i32) -> Chain {
-    Chain { name, hook: Some(Hook { kind, point, priority }) }
-}
+/// One step before iptables' mangle table, so that every forwarding rule sees the mark.
+const FORWARD: Chain = Chain::hooked("hostport_forward", "filter", libc::NF_INET_FORWARD, -151);
+const POSTROUTING: Chain = Chain::hooked("hostport_snat", "nat", libc::NF_INET_POST_ROUTING, 99);
 
 fn fixed_rules() -> Vec<Rule> {
-    let mut rules = vec![
-        // The rules of `addresses.rs` follow in these two chains, and lead to DNAT.
-        Rule::new(&PREROUTING, "to this host").foreign_destination().accept(),
-        // IPv6 has no `route_localnet`. A refusal lets a client of `localhost` go on to IPv4.
-        Rule::new(&OUTPUT, "cannot reach a pod").loopback(Destination, Family::V6).accept(),
-        Rule::new(&OUTPUT, "to this host").foreign_destination().accept(),
-    ];
+    let mut rules = vec![Rule::new(&FORWARD, "not the first packet").confirmed().accept()];
     for family in Family::BOTH {
         let zero = First(Destination, Prefix { family, length: 0 });
         for (which, address) in [("one", Address(Destination, family)), ("any", zero)] {
@@ -61,15 +48,12 @@ fn fixed_rules() -> Vec<Rule> {
     rules
 }
 
-fn peers_rule(sources: Set, prefix: Prefix) -> Rule {
+fn peers_rules(sources: Set, prefix: Prefix) -> Vec<Rule> {
     let Prefix { family, length } = prefix;
-    Rule::new(&POSTROUTING, format!("{family} clients in a /{length}"))
-        .labelled(LABEL)
-        .redirected()
-        .family(family)
-        .within(
-            &[First(Source, prefix), Last(Source, prefix), Address(Destination, family)],
-            sources,
-        )
-        .masquerade()
+    let key = [First(Source, prefix), Last(Source, prefix), Address(Destination, family)];
+    let clients = |chain| {
+        let rule = Rule::new(chain, format!("{family} clients in a /{length}"));
+        rule.labelled(LABEL).redirected().family(family).within(&key, sources)
+    };
+    vec![clients(&FORWARD).goto(&marks::CHAIN), clients(&POSTROUTING).masquerade()]
 }

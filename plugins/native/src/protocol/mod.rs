@@ -5,7 +5,7 @@ mod serve;
 
 pub use cni_shim_cni::*;
 pub use delegate::Delegate;
-pub use serve::{Verb, explain, serve};
+pub use serve::{Verb, explain, serve, warn};
 
 use serde_json::Value;
 

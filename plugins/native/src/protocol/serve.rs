@@ -188,6 +188,13 @@ fn print(text: &str) -> bool {
     stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).is_ok()
 }
 
+/// Reports a failure that is no reason to fail the call.
+pub fn warn(result: Result<()>) {
+    if let Err(error) = result {
+        tell(&format!("cni-shim-plugins: {error}\n"));
+    }
+}
+
 /// Writes to standard error, which the caller is free to close.
 fn tell(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
