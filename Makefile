@@ -50,6 +50,7 @@ nomad-test: lab
 # `make bench BENCH=native` runs one of them.
 bench: BENCH = *
 bench: lab build
+	scripts/setup-lab.sh netavark
 	LAB_SHIM="$(CURDIR)/target/release/cni-shim" \
 		cargo bench --locked --package netns-tests --bench '$(BENCH)'
 

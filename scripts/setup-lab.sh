@@ -3,7 +3,7 @@
 #
 #   scripts/setup-lab.sh [COMPONENT...]      all when none is named; `packages` fetches none
 #
-# `promtool`, `qemu`, and the `qemu-system` and `linux-*` of lab/guest.sh are fetched only when named.
+# `netavark`, `promtool`, `qemu`, and the `qemu-system` and `linux-*` of lab/guest.sh are fetched only when named.
 # `package:NAME` installs one more system package.
 # Components are unpacked from several Debian releases and never installed, so no service starts.
 # DEBIAN_MIRROR overrides the archive that they come from, and DEBIAN_ARCHIVE that of old releases.
@@ -127,6 +127,16 @@ stage_cnitool() {
         go build -o "$work/stage/cnitool" "$module/cnitool"
 }
 
+# For benchmarks. It needs the C library of its own release, and is started by that library's loader.
+stage_netavark() {
+    unpack unstable netavark 1.17
+    unpack unstable libc6 2.36
+    unpack unstable libgcc-s1 12
+    find "$work/root" -type f \( -name netavark -o -name 'lib[cm].so.6' -o -name libgcc_s.so.1 \) \
+        -path '*/lib/*' -exec mv -t "$work/stage" {} +
+    find "$work/root" -type f -name 'ld-linux*' -exec mv {} "$work/stage/ld.so" ';'
+}
+
 # Installed, this package would start Prometheus itself.
 stage_promtool() {
     unpack bookworm prometheus 2.42
@@ -212,6 +222,7 @@ fetch() {
     containerd-1.6) stage_containerd bookworm 1.6 ;;
     containerd-2) stage_containerd unstable 2.1 ;;
     cnitool) stage_cnitool ;;
+    netavark) stage_netavark ;;
     promtool) stage_promtool ;;
     qemu) stage_qemu ;;
     qemu-system) stage_qemu_system ;;

@@ -23,6 +23,8 @@ pub enum Component {
     Containerd16,
     /// The directory of containerd 2.x, likewise.
     Containerd2,
+    /// The directory of netavark, with the loader `ld.so` and the libraries that it needs.
+    Netavark,
     /// The program `cnitool`.
     Cnitool,
     /// The `cni-shim` of an earlier release, at the absolute path in `LAB_BASELINE`.
@@ -115,6 +117,7 @@ impl fmt::Display for Component {
             Self::Plugins09 => "plugins-0.9",
             Self::Plugins11 => "plugins-1.1",
             Self::Plugins19 => "plugins-1.9",
+            Self::Netavark => "netavark",
             Self::Containerd16 => "containerd-1.6",
             Self::Containerd2 => "containerd-2",
             Self::Cnitool => "cnitool",

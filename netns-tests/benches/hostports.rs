@@ -3,7 +3,9 @@
 
 mod chains;
 
-use chains::{AT_A_TIME, Contender, FULL_NODE, Samples, heading, interleave, pods};
+use chains::{
+    AT_A_TIME, Contender, FULL_NODE, Rival, Samples, heading, host_port, interleave, pods,
+};
 use cni_shim_lab::{Attachment, Netns};
 use serde_json::{Value, json};
 
@@ -30,10 +32,6 @@ fn main() {
     many_mappings();
 }
 
-fn host_port(protocol: &str, port: usize) -> Value {
-    json!({"portMappings": [{"HostPort": port, "ContainerPort": 80, "Protocol": protocol, "HostIP": ""}]})
-}
-
 /// The ratio is to whichever of Go's back ends is faster in that row.
 fn print_rows(case: &str, samples: &[[Samples; 2]; 3]) {
     for (index, verb) in ["ADD", "DEL"].into_iter().enumerate() {
@@ -50,9 +48,10 @@ fn one_at_a_time(contenders: &[Contender; 3]) {
         &format!("One pod at a time, {ROUNDS} each (UDP: {}); milliseconds, p50", ROUNDS / 2),
         COLUMNS,
     );
-    print_rows("no hostPort", &interleave(contenders, ROUNDS, &Value::Null));
-    print_rows("one TCP hostPort", &interleave(contenders, ROUNDS, &host_port("tcp", 8080)));
-    print_rows("one UDP hostPort", &interleave(contenders, ROUNDS / 2, &host_port("udp", 8080)));
+    let rivals = contenders.each_ref().map(|it| it as &dyn Rival);
+    print_rows("no hostPort", &interleave(rivals, ROUNDS, &Value::Null));
+    print_rows("one TCP hostPort", &interleave(rivals, ROUNDS, &host_port("tcp", 8080)));
+    print_rows("one UDP hostPort", &interleave(rivals, ROUNDS / 2, &host_port("udp", 8080)));
     let peak = contenders[2].peak_memory(&pods(1, &host_port("udp", 8080))[0]);
     println!("\nPeak memory of a native process: {peak:.1} MiB");
 }

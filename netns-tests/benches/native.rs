@@ -1,14 +1,17 @@
 //! The native bundle through the shim, against Go plugins 1.9.1 called directly.
 
 mod chains;
+mod rivals;
 
 use std::net::Ipv4Addr;
 
 use chains::{
-    AT_A_TIME, Contender, FULL_NODE, GO_DIR, STABLE_DIR, Samples, heading, interleave, pods,
+    AT_A_TIME, Contender, FULL_NODE, GO_DIR, Rival, STABLE_DIR, Samples, heading, host_port,
+    interleave, pods,
 };
 use cni_shim_lab::traffic::Protocol;
-use cni_shim_lab::{Component, Containerd, PodSpec, files, sh};
+use cni_shim_lab::{Component, Containerd, PodSpec, files, network, sh};
+use rivals::{EmptyPrograms, LinkWork, Netavark};
 use serde_json::{Value, json};
 
 const ROUNDS: usize = 60;
@@ -25,9 +28,11 @@ fn main() {
     // A node's bridge always has a port: the first and the last are special.
     contenders[0].add(&pods(1, &Value::Null)[0]);
     one_at_a_time(&contenders);
+    floor(&whole_list);
     full_node(&contenders);
     many_leases();
     under_containerd(&whole_list);
+    beside_netavark();
 }
 
 fn one_at_a_time(contenders: &[Contender; 2]) {
@@ -41,7 +46,7 @@ fn one_at_a_time(contenders: &[Contender; 2]) {
         "Call | Go p50 | p99 | CPU | Native p50 | p99 | CPU | Times as fast",
     );
     for (case, capabilities) in [("", &Value::Null), (", with limits", &limits)] {
-        let [go, native] = interleave(contenders, ROUNDS, capabilities);
+        let [go, native] = interleave([&contenders[0], &contenders[1]], ROUNDS, capabilities);
         for (index, verb) in ["ADD", "DEL"].into_iter().enumerate() {
             let (go, native) = (&go[index], &native[index]);
             let cells =
@@ -52,6 +57,56 @@ fn one_at_a_time(contenders: &[Contender; 2]) {
     }
     let [go, native] = contenders.each_ref().map(|one| one.peak_memory(&pods(1, &limits)[0]));
     println!("\nPeak memory of a process: Go {go:.1} MiB, native {native:.1} MiB");
+}
+
+/// No plugins can beat the start of the programs that the runtime calls, plus the kernel's own work.
+fn floor(list: &Value) {
+    let (go, native) = (Contender::go(list), Contender::native(list));
+    let direct = Contender { caller: rivals::native_without_shim(), ..native.clone() };
+    let programs = EmptyPrograms::new(1 + list["plugins"].as_array().unwrap().len());
+    let rivals: [&dyn Rival; 5] = [&go, &native, &direct, &programs, &LinkWork];
+    let [go, native, direct, programs, links] =
+        interleave(rivals, ROUNDS, &Value::Null).map(|[add, _]| add.p50());
+    heading(
+        &format!("ADD with portmap too, and its floor; {ROUNDS} each; milliseconds, p50"),
+        "Work | Time | Times as fast as Go",
+    );
+    for (work, time) in [
+        ("Go", go),
+        ("Native", native),
+        ("Native, without the shim", direct),
+        ("The floor", programs + links),
+    ] {
+        println!("| {work} | {time:.1} | {:.1} |", go / time);
+    }
+    println!("| of which, empty static programs | {programs:.1} | |");
+    println!("| of which, the kernel's link work | {links:.1} | |");
+}
+
+/// netavark always masquerades. It gets its address from podman, where the chain has to lease one.
+fn beside_netavark() {
+    if let Some(reason) = Component::Netavark.missing() {
+        return println!("\nskipped: {reason} netavark");
+    }
+    heading(
+        &format!("A bridge with masquerade, beside netavark; {ROUNDS} each; milliseconds, p50"),
+        "Call | netavark | Native | Times as fast",
+    );
+    let netavark = Netavark::default();
+    // It removes its bridge with the last pod.
+    netavark.add(&pods(1, &Value::Null)[0]);
+    for (case, plugins, ports) in
+        [("", 1, Value::Null), (", one TCP hostPort", 2, host_port("tcp", 8080))]
+    {
+        let mut list = network::bridge_chain("1.0.0");
+        list["plugins"][0]["ipMasq"] = true.into();
+        list["plugins"].as_array_mut().unwrap().truncate(plugins);
+        let [theirs, ours] = interleave([&netavark, &Contender::native(&list)], ROUNDS, &ports);
+        for (index, verb) in ["ADD", "DEL"].into_iter().enumerate() {
+            let (theirs, ours) = (theirs[index].p50(), ours[index].p50());
+            println!("| {verb}{case} | {theirs:.1} | {ours:.1} | {:.1} |", theirs / ours);
+        }
+    }
 }
 
 fn full_node(contenders: &[Contender; 2]) {
@@ -83,7 +138,7 @@ fn many_leases() {
                 format!("{number:f>64}\r\neth0"),
             );
         }
-        interleave(&contenders, 40, &Value::Null)
+        interleave([&contenders[0], &contenders[1]], 40, &Value::Null)
     });
     heading(
         "host-local alone; milliseconds, p50",

@@ -52,6 +52,12 @@ pub fn k3s_default() -> (Value, &'static str) {
     }
 }
 
+/// Anything that can be timed as it sets a pod up and tears it down.
+pub trait Rival {
+    fn add(&self, pod: &Attachment) -> Value;
+    fn del(&self, pod: &Attachment, added: &Value);
+}
+
 /// A set of plugins with the network configuration list that it is measured on.
 #[derive(Clone)]
 pub struct Contender {
@@ -61,6 +67,18 @@ pub struct Contender {
     pub loopback: bool,
 }
 
+impl Rival for Contender {
+    fn add(&self, pod: &Attachment) -> Value {
+        self.call_loopback("ADD", pod);
+        self.caller.add(&self.list, pod).unwrap()
+    }
+
+    fn del(&self, pod: &Attachment, added: &Value) {
+        self.call_loopback("DEL", pod);
+        self.caller.del(&self.list, pod, Some(added)).unwrap();
+    }
+}
+
 impl Contender {
     pub fn go(list: &Value) -> Self {
         Self { caller: Caller::new(GO_DIR), list: list.clone(), loopback: true }
@@ -68,16 +86,6 @@ impl Contender {
 
     pub fn native(list: &Value) -> Self {
         Self { caller: Caller::new(STABLE_DIR), ..Self::go(list) }
-    }
-
-    pub fn add(&self, pod: &Attachment) -> Value {
-        self.call_loopback("ADD", pod);
-        self.caller.add(&self.list, pod).unwrap()
-    }
-
-    pub fn del(&self, pod: &Attachment, added: &Value) {
-        self.call_loopback("DEL", pod);
-        self.caller.del(&self.list, pod, Some(added)).unwrap();
     }
 
     /// Adds all of `pods`, several at a time, and then deletes them: one sample of each.
@@ -124,6 +132,11 @@ fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> 
     })
 }
 
+/// The capability that asks for one hostPort, as containerd writes it.
+pub fn host_port(protocol: &str, port: usize) -> Value {
+    json!({"portMappings": [{"HostPort": port, "ContainerPort": 80, "Protocol": protocol, "HostIP": ""}]})
+}
+
 /// New namespaces, with container IDs as long as containerd's.
 pub fn pods(count: usize, capabilities: &Value) -> Vec<Attachment> {
     let first = files::names("/run/netns").len();
@@ -138,7 +151,7 @@ pub fn pods(count: usize, capabilities: &Value) -> Vec<Attachment> {
 /// Each contender adds and deletes `rounds` pods, one at a time, taking turns in rotating order.
 /// Returns the samples of ADD and of DEL for each.
 pub fn interleave<const N: usize>(
-    contenders: &[Contender; N],
+    contenders: [&dyn Rival; N],
     rounds: usize,
     capabilities: &Value,
 ) -> [[Samples; 2]; N] {
