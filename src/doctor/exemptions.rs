@@ -1,6 +1,7 @@
 //! Do running pods' native rules ignore a rule of the site's in iptables' nat table?
 //!
-//! The native plugins themselves refuse such a node for new pods, which `plugins.rs` reports.
+//! `plugins.rs` reports the same rule while the native plugins are active. Their ADD does not look
+//! for it, so new pods start and ignore it too.
 
 use std::collections::BTreeSet;
 use std::path::Path;

@@ -27,7 +27,7 @@ pub trait Plugin {
 
     /// Fails with code 2 if some pods of `config` could not be served on this node.
     ///
-    /// Runs for `--check-config` alone. ADD refuses only the pods that are affected.
+    /// Runs for `--check-config` alone. ADD fails only for a pod that needs what the kernel lacks.
     fn refuse_node(&self, _config: &Value) -> Result<()> {
         Ok(())
     }
