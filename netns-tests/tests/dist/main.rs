@@ -14,6 +14,7 @@ mod pod;
 mod programs;
 mod support;
 mod systemd;
+mod unattended;
 mod worker;
 
 fn main() -> ExitCode {
@@ -28,5 +29,6 @@ fn main() -> ExitCode {
         chart::tests(),
         daemonset::tests(),
         fleet::tests(),
+        unattended::tests(),
     ])
 }
