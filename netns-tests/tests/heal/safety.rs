@@ -182,6 +182,7 @@ fn a_process_keeps_the_namespace_after_its_mount_has_gone() {
     // Only this pod's server socket holds its namespace, so no path leads there at all.
     let _on_bridge = site.start("veth", Some(8080));
     site.list = macvlan();
+    site.dir.run(["adopt", "macvlan"]);
     let on_lan = site.start("macvlan", None);
     let _pause = on_lan.netns.enter(|| Daemon::start(Command::new("sleep").arg("600")));
     sh("ip netns delete macvlan");

@@ -56,7 +56,7 @@ impl Site {
         let site = Self::unmanaged(maker);
         site.dir.run(["install"]);
         if maker == Maker::Native {
-            site.dir.run(["install", "--native"]);
+            site.dir.run(["install", "--native", "--no-trial"]);
         }
         site
     }
