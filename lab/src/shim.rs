@@ -65,8 +65,10 @@ impl StableDir {
 
     /// As if `heal` had not run for a minute.
     pub fn make_heal_due(&self) {
-        let watch = File::options().write(true).open(self.path.join(".cni-shim/watch")).unwrap();
-        watch.write_all_at(b"due", 0).unwrap();
+        // With no such file it is due already.
+        if let Ok(watch) = File::options().write(true).open(self.path.join(".cni-shim/watch")) {
+            watch.write_all_at(b"due", 0).unwrap();
+        }
     }
 
     /// Installs `source` as the bundle `NAME@VERSION`.

@@ -12,7 +12,7 @@ use cni_shim_entry::head;
 use cni_shim_entry::layout::STATE;
 use serde::Deserialize;
 
-use super::dir::read_json;
+use super::dir::{MANIFEST, read_json};
 use super::{
     Bundle, Event, Judge, Layers, Manifest, OfferedDeclaration, OfferedFile, OfferedRelease,
     Origin, Row, Standing, State, Store, Table, hash_file,
@@ -108,6 +108,15 @@ fn offered_files(store: &Store, old: &OldState) -> BTreeMap<PluginName, OfferedF
     for bundle in bundles.iter().filter(|bundle| is_from_installer(store, bundle)) {
         for (name, build) in &bundle.builds {
             files.insert(name.clone(), offered(&build.digest, &bundle.id));
+        }
+    }
+    // A bundle that came a second time has kept its first date. So the one that serves is the latest.
+    let active = old
+        .active
+        .and_then(|it| read_json::<OldManifest>(&store.generation_dir(it).join(MANIFEST)).ok());
+    for (name, row) in active.map(|manifest| manifest.table).unwrap_or_default() {
+        if bundles.iter().any(|it| it.id == row.bundle && is_from_installer(store, it)) {
+            files.insert(name, offered(&row.build.digest, &row.bundle));
         }
     }
     files

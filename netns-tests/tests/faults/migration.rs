@@ -31,6 +31,7 @@ const ACTIVE: [&str; 5] = ["k3s@b", "k3s@b", "multus@2", "fix@1", "mine@1"];
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new(the_declaration_the_hold_and_the_refusal_survive),
+        Test::new(an_installers_last_file_is_the_one_that_serves),
         Test::new(soak_no_call_fails_beside_the_released_programs).needs([Baseline]),
     ];
     for release in RELEASES {
@@ -121,6 +122,17 @@ fn every_build_keeps_its_role(release: &str) {
     assert_eq!(names.map(|name| served(&scene, "CHECK", name, "")), ["k3s@a", "multus@1", "k3s@a"]);
 }
 
+/// As after a chart was upgraded and rolled back: the bundle that serves has the earlier date.
+fn an_installers_last_file_is_the_one_that_serves() {
+    let scene = written_by("0.2");
+    let unused = scene.store("bundles/multus@c5daa02/manifest.json");
+    shell(r#"sed -i s/23:48:26/23:59:59/ "$1""#, &[&unused]);
+    scene.run(["trace", "off"]);
+    let state = fs::read_to_string(scene.store("state")).unwrap();
+    let state: Value = state.split_once('\n').unwrap().1.parse().unwrap();
+    assert_eq!(state["offered"]["files"]["multus"]["bundle"], "multus@8e08d44");
+}
+
 fn the_declaration_the_hold_and_the_refusal_survive() {
     let scene = written_by("0.2");
     // The declaration is as it was, with its sources in another place.
@@ -154,7 +166,7 @@ fn the_declaration_the_hold_and_the_refusal_survive() {
     assert_eq!(served(&scene, "CHECK", "portmap", ""), "k3s@b");
 }
 
-/// A sweep that is due sends an ADD through `cni-shim`.
+/// Each ADD may start a `heal` of its own.
 fn migrate_under_load(scene: &Scene) {
     let step = |worker| match worker {
         0 => assert_same_builds(scene, "CHECK"),
