@@ -12,6 +12,7 @@ use crate::support::{NAMES, Scene, shell, write_plugin};
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new(a_build_that_was_rolled_back_stays_rejected),
+        Test::new(a_plugin_that_must_match_its_daemon_comes_back_after_a_rollback),
         Test::new(every_version_of_an_add_on_is_saved),
         Test::new(an_installers_older_file_does_not_replace_a_patch),
         Test::new(a_patch_gives_way_once_k3s_has_caught_up),
@@ -45,6 +46,19 @@ fn a_build_that_was_rolled_back_stays_rejected() {
     write_plugin(scene.top("portmap"), "bad");
     scene.run(["adopt", "portmap"]);
     scene.assert_serving(&["portmap"], "bad");
+}
+
+fn a_plugin_that_must_match_its_daemon_comes_back_after_a_rollback() {
+    let scene = Scene::with(&["core@1"]);
+    for version in ["cilium@1", "cilium@2"] {
+        write_plugin(scene.top("cilium-cni"), version);
+        scene.run(["sync"]);
+    }
+    scene.run(["rollback"]);
+    scene.assert_serving(&["cilium-cni"], "cilium@1");
+    write_plugin(scene.top("cilium-cni"), "cilium@2");
+    scene.run(["sync"]);
+    scene.assert_serving(&["cilium-cni"], "cilium@2");
 }
 
 fn every_version_of_an_add_on_is_saved() {

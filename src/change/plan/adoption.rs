@@ -141,7 +141,9 @@ fn weigh(inputs: Inputs, target: &mut Target, name: &PluginName, file: &File, ro
         _ if is_asked || is_same => None,
         (Standing::Rejected { reason, .. }, _) => Some(format!("it was rejected: {reason}")),
         (_, Some(newer)) => Some(format!("it is older than {}", newer.row.bundle)),
-        _ if is_repeat => Some("its installer has brought nothing new".into()),
+        _ if is_repeat && !row.matches_daemon => {
+            Some("its installer has brought nothing new".into())
+        }
         _ => None,
     };
     let unused = |why| format!("the file at {name} is kept as {bundle}, and not used: {why}");

@@ -166,6 +166,13 @@ fn judge(
         let [went, came] = [went, came].map(|wish| wish.map(|it| &it.row.build.digest));
         let is_return = came.is_some_and(|digest| standings.of(name, digest).is_rejected());
         came.inspect(|digest| standings.pardon(name, digest));
+        // Only its installer knows which daemon runs, and so may bring the build back.
+        if earlier
+            .top(name)
+            .is_some_and(|it| it.row.matches_daemon && it.origin == Origin::Installer)
+        {
+            continue;
+        }
         let file = snapshot.occupant(name).file().and_then(|file| file.digest.as_ref());
         for digest in went.into_iter().chain(file).filter(|digest| Some(*digest) != came) {
             if is_backward && !is_return && !standings.of(name, digest).is_rejected() {
