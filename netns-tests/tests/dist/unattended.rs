@@ -73,7 +73,8 @@ impl Node {
 fn a_full_range_takes_pods_again(release: Component) {
     const GRACE_LEFT: i64 = 15;
     let node = Node::start(release);
-    for netns in ["one", "two"].map(Netns::new) {
+    for container in ["a", "b"].map(|digit| digit.repeat(64)) {
+        let netns = Netns::new(&container);
         node.dir.caller().add(&node.list, &netns.attachment()).unwrap();
         netns.crash();
     }

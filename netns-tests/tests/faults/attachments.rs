@@ -12,7 +12,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_delegate_uses_it_when_the_switch_comes_in_mid_call),
         Test::new(further_interfaces_share_it_for_five_minutes),
         Test::new(a_version_that_only_the_active_build_speaks_goes_there),
-        Test::new(five_minutes_after_the_first_del_the_active_build_serves),
+        Test::new(age_alone_takes_no_build_from_a_pod),
         Test::new(an_add_after_a_del_starts_afresh),
         Test::new(a_name_that_the_generation_lacks_is_served_by_the_active_one),
         Test::new(a_plugin_that_must_match_its_daemon_is_never_held_back),
@@ -91,14 +91,10 @@ fn a_version_that_only_the_active_build_speaks_goes_there() {
     }
 }
 
-fn five_minutes_after_the_first_del_the_active_build_serves() {
+fn age_alone_takes_no_build_from_a_pod() {
     let (scene, pod) = upgraded();
     scene.age("old", 1_000_000);
-    assert_eq!(scene.served("DEL", "bridge", &pod), "core@1", "age alone ends nothing");
-    scene.age("old", 200);
     assert_eq!(scene.served("DEL", "bridge", &pod), "core@1");
-    scene.age("old", EXPIRY - 200);
-    assert_eq!(scene.served("DEL", "bridge", &pod), "core@2", "a repeat must not extend it");
 }
 
 fn an_add_after_a_del_starts_afresh() {

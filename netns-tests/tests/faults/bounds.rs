@@ -116,6 +116,7 @@ fn filled_to_the_cap() -> Scene {
 
 fn at_the_cap_deleted_records_go_first_and_then_the_oldest() {
     let scene = filled_to_the_cap();
+    scene.make_heal_due();
     scene.pass_a_pod();
     scene.attach("new");
     let mut expected: Vec<_> = (0..AFTER_SWEEP).map(|age| format!("live{age}")).collect();

@@ -32,6 +32,7 @@ fn on_own_disk(scene: Scene) -> Scene {
 }
 
 fn set_disk(scene: &Scene, state: &str) {
+    scene.wait_for_heal();
     let used = |column| sh(format!("df --output={column} {:?} | tail -1", scene.path()));
     let options = match state {
         "read-only" => "ro".into(),

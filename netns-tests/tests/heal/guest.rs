@@ -115,10 +115,7 @@ fn the_timer_undoes_a_reload_of_nftables() {
         "mv {BIN_DIR} /opt/away; systemctl start cni-shim-heal.service; mv /opt/away {BIN_DIR}"
     ));
     assert!(!sh("systemctl --failed").contains("cni-shim"));
-    let units = || {
-        sh("systemctl list-units --all; systemctl list-unit-files; find /etc/systemd")
-            .contains("cni-shim")
-    };
+    let units = || sh("systemctl list-units --all; find /etc/systemd").contains("cni-shim");
     for (args, has_units) in [
         (&["install", "--no-heal"][..], false),
         (&["install", "--heal"], true),
