@@ -323,6 +323,8 @@ proptest! {
 
     #[test]
     fn what_a_rollback_undoes_stays_undone_when_its_installer_restarts(past in history(), at in select(&NAMES[..])) {
+        // Its installer may bring back a plugin that must match its daemon.
+        prop_assume!(at != "dhcp");
         let mut node = run(after(past), Command::TakeOver);
         let Some(before) = node.disk.store.table().unwrap().remove(&name(at)) else { return Ok(()) };
         for command in [Command::Rollback(None), Command::Sync, Command::TakeOver] {
