@@ -40,6 +40,8 @@ impl Store {
         if file.try_lock().is_err() {
             return Ok(());
         }
+        let count = || file.metadata().map(|it| it.len()).at("read", &path);
+        let counted = count()?;
         let (now, listed) = (Time::now().0, LazyCell::new(libcni::listed_containers));
         let is_kept = |container: &str, record: &Record| match record.has_expired(now) {
             true => listed(container),
@@ -56,7 +58,8 @@ impl Store {
             }
             disk::remove(&self.record_path(&evicted.container))?;
         }
-        file.set_len(survivors.len() as u64).at("write", &path)
+        // Entries have gone on adding records since the listing.
+        file.set_len(survivors.len() as u64 + count()?.saturating_sub(counted)).at("write", &path)
     }
 
     fn sweep_one(
