@@ -251,6 +251,8 @@ fn agrees_with_the_seed(seed: u64) {
     let (scene, mut random, mut steps) = (Scene::new(), Random(seed), Vec::new());
     write_plugin(scene.top("bridge"), "core@0");
     scene.run(["install"]);
+    // The model has an installer's file adopted by the next command, and not by a call.
+    let _held_off = scene.hold_heal_off();
     let original = Table::from([("bridge", ("core@0".into(), false))]);
     let mut model = Model { history: vec![1], entries: ["bridge"].into(), ..Model::default() };
     model.add_ons.insert("bridge");
