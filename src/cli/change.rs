@@ -145,7 +145,8 @@ pub fn set_up(context: &Context, flags: Checked, request: &Request) -> Result<Ex
     match timer::arrange(store.dir(), is_wanted, context.is_in_pod, dry_run) {
         Ok(timer::Arrangement { changed, summary }) => {
             outcome.changed |= changed;
-            outcome.notes.extend(summary.filter(|_| outcome.changed));
+            let is_news = changed || outcome.upgraded_self || request.heal().is_some();
+            outcome.notes.extend(summary.filter(|_| outcome.changed && is_news));
         }
         Err(error) => outcome.warnings.push(format!("heal has no timer: {error:#}")),
     }
