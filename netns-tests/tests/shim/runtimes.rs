@@ -156,8 +156,10 @@ fn an_upgrade_of_k3ss_image_is_followed() {
     let before = containerd.run(&PodSpec::new("before"));
     assert_eq!(findings(&dir.json(["doctor"])), [""; 0]);
 
+    dir.wait_for_heal();
     k3s.replace_image(&new);
-    wait_for("a call to follow the upgrade", || is_newest(&dir, "bridge"));
+    containerd.delete(&containerd.run(&PodSpec::new("early")));
+    wait_for("its calls to have the upgrade followed", || is_newest(&dir, "bridge"));
     let after = containerd.run(&PodSpec::new("after"));
     for (pod, release) in [(before, "old"), (after, "newer")] {
         assert_reachable(&pod);
