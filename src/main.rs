@@ -26,6 +26,7 @@ mod os;
 mod pods;
 mod preflight;
 mod relocation;
+mod secrets;
 mod serve;
 mod source;
 mod status;

@@ -15,6 +15,7 @@ use super::snapshot::{Configurations, Snapshot};
 use super::target::{StoreFate, Target, digest_in};
 use crate::names::{Digest, PluginName};
 use crate::preflight::{self, Kind, View};
+use crate::secrets::Secrets;
 use crate::source::Stage;
 use crate::store::{Build, Judge, Row, Standing, Table};
 use crate::trial::{self, Builds, Scope, Trial};
@@ -166,7 +167,7 @@ impl Checker<'_> {
         for (digest, rows) in files {
             match failures.get(digest).or(failures.is_empty().then_some(failure)) {
                 Some(Failure { judge: Some(by), message }) => {
-                    let rejected = Standing::Rejected { by: *by, reason: message.clone() };
+                    let rejected = Standing::Rejected { by: *by, reason: self.for_public(message) };
                     rulings
                         .standings
                         .extend(rows.iter().map(|it| (key(it.0, it.1), rejected.clone())));
@@ -195,7 +196,7 @@ impl Checker<'_> {
                 }
                 (None, Some(fault)) if was_untried && is_alone => {
                     let reason = format!("there is no earlier build to compare with, and {fault}");
-                    Standing::Untried { reason }
+                    Standing::Untried { reason: self.for_public(&reason) }
                 }
                 (None, _) if was_untried => Standing::Unproven,
                 _ => continue,
@@ -208,6 +209,11 @@ impl Checker<'_> {
         if !rulings.standings.values().any(Standing::is_rejected) {
             rulings.trial = comparison.trial.or(rulings.trial.take());
         }
+    }
+
+    /// A standing's reason goes to syslog and into the state, which anybody can read.
+    fn for_public(&self, reason: &str) -> String {
+        Secrets::of(self.snapshot.configurations.needs.iter().map(|it| &*it.config)).hide(reason)
     }
 
     fn is_waived(&self) -> bool {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use cni_shim_cni::caller::{self, Caller, Command, Failure, List};
+use cni_shim_cni::caller::{self, Caller, Cause, Command, Failure, List};
 use cni_shim_cni::find_plugin;
 use cni_shim_cni::json::Fields;
 use serde_json::Value;
@@ -16,6 +16,7 @@ use crate::netconf::Need;
 use crate::node::memo::Memo;
 use crate::node::{Environment, Runtime};
 use crate::pods::{Backend, Builds, Pod, calls};
+use crate::secrets::Secrets;
 use crate::store::{Build, Store};
 
 /// iptables can wait for its lock for a long time on a busy node.
@@ -71,9 +72,22 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// A failure goes to syslog, so it has no value from the configuration.
     pub fn run(&self, request: &Request, may_go_on: &dyn Fn() -> bool) -> Result<(), Failure> {
         let Request { command, list, attachment, result, .. } = *request;
-        self.caller.one_while(command, list, 0, attachment, result, may_go_on).map(drop)
+        let answer = self.caller.one_while(command, list, 0, attachment, result, may_go_on);
+        answer.map(drop).map_err(|mut failure| {
+            let secrets = Secrets::of(&list.plugins);
+            let hide = |words: &mut String| *words = secrets.hide(words);
+            match &mut failure.cause {
+                Cause::Said(error) => {
+                    [&mut error.msg, &mut error.details].into_iter().for_each(hide)
+                }
+                Cause::Crashed { stderr: words, .. } | Cause::BadOutput(words) => hide(words),
+                Cause::NotRun(_) | Cause::TimedOut => {}
+            }
+            failure
+        })
     }
 }
 

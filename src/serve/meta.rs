@@ -62,7 +62,8 @@ fn run(
     let store = store.map_err(|error| CniError::store(call, format!("{error:#}")))?;
 
     // When the bundle is gone or broken, the table's build is better for a DEL than none.
-    if let Some(error) = bundle.map(|bundle| exec_from_bundle(&store, &bundle, &plugin, call))
+    let config = request.bytes().unwrap_or_default();
+    if let Some(error) = bundle.map(|it| exec_from_bundle(&store, &it, &plugin, call, config))
         && call.verb() != Verb::Del
     {
         return Err(error);
@@ -151,9 +152,15 @@ fn field<T: std::str::FromStr<Err = anyhow::Error>>(
 }
 
 /// Becomes the bundle's build, with the bundle first in `CNI_PATH` for its delegates.
-fn exec_from_bundle(store: &Store, id: &BundleId, plugin: &PluginName, call: &Call) -> CniError {
+fn exec_from_bundle(
+    store: &Store,
+    id: &BundleId,
+    plugin: &PluginName,
+    call: &Call,
+    config: &[u8],
+) -> CniError {
     let is_traced = store.state().is_ok_and(|state| state.tracing_until(Time::now()).is_some());
-    let tracer = is_traced.then(|| Tracer::start(store, plugin, call)).flatten();
+    let tracer = is_traced.then(|| Tracer::start(store, plugin, call, config)).flatten();
     let Ok(bundle) = store.bundle(id) else {
         let installed = text::list(store.bundle_ids().unwrap_or_default());
         let remedy = format!(

@@ -61,7 +61,7 @@ impl<'a> Server<'a> {
     /// `Ok` means that the call succeeds with no build run.
     fn serve(mut self, request: &mut Request) -> Result<(), CniError> {
         if Lookup::begin(&mut self.site, &self.call).is_traced(&self.call) {
-            self.tracer = Tracer::start(&self.store, &self.name, &self.call);
+            self.tracer = Tracer::start(&self.store, &self.name, &self.call, request.peek());
         }
         let route = Lookup::begin(&mut self.site, &self.call).settle(&mut self.site, &self.call);
         let mut pick = self.choose(&route, request);

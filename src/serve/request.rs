@@ -48,6 +48,12 @@ impl Request {
         Some(config.text("cniVersion").unwrap_or("0.1.0").into())
     }
 
+    /// Its bytes, or none if there are too many. The build can still read them all.
+    pub fn peek(&mut self) -> &[u8] {
+        self.cni_version();
+        self.bytes().unwrap_or_default()
+    }
+
     /// Its cniVersion. Standard input then is a file in memory, with all the bytes that it had.
     pub fn cni_version(&mut self) -> Option<String> {
         let is_in_place = self.head.is_some() || !self.is_due;

@@ -28,7 +28,21 @@ pub struct Span {
     pub exit_status: Option<i32>,
     /// The `msg` and `details` of the plugin's error.
     pub error: Option<String>,
+    /// The same with no value from the configuration. Absent if it only passes a delegate's on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub public_error: Option<String>,
     /// The plugin's process, and the one that called it.
     pub pid: u32,
     pub caller_pid: u32,
+}
+
+impl Span {
+    fn has_failed(&self) -> bool {
+        self.exit_status.is_some_and(|status| status != 0)
+    }
+
+    /// Whether `other`, a call for the same container, is a delegate of this one that has failed.
+    fn passes_on(&self, other: &Self) -> bool {
+        other.has_failed() && other.start_us > self.start_us && other.caller_pid != self.caller_pid
+    }
 }

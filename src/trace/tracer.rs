@@ -16,6 +16,7 @@ use serde_json::Value;
 use super::{Span, file};
 use crate::names::{Digest, PluginName};
 use crate::netconf::Fields;
+use crate::secrets::Secrets;
 use crate::store::{Build, Store};
 use crate::{os, text};
 
@@ -30,7 +31,8 @@ pub struct Tracer(PipeWriter);
 impl Tracer {
     /// Forks. The child returns, to serve the call as it otherwise would. The parent passes its
     /// output on, records the call and exits as the child did. If that fails, the call runs untraced.
-    pub fn start(store: &Store, plugin: &PluginName, call: &Call) -> Option<Self> {
+    /// `config` is what the plugin gets on standard input.
+    pub fn start(store: &Store, plugin: &PluginName, call: &Call, config: &[u8]) -> Option<Self> {
         let ((output, child_output), (notes, child_notes)) = (io::pipe().ok()?, io::pipe().ok()?);
         let (mut span, started, tracer) = (Span::begin(plugin, call), Instant::now(), getpid());
         // While SIGCHLD is ignored, no exit status is kept.
@@ -44,7 +46,17 @@ impl Tracer {
             span.learn_build(store, notes);
             let _ = file::append(store, &span);
             let (status, output) = relay(output, child);
-            record(store, &span.end(started, status, &output));
+            span.end(started, status);
+            if span.has_failed() {
+                let words = words_of(status, &output);
+                // Only the delegate knew the values that its error may quote.
+                let is_cause =
+                    !file::recent(store, &span.container).iter().any(|it| span.passes_on(it));
+                let public = is_cause.then(|| Secrets::of_call(config, call.args).hide(&words));
+                span.public_error = public.map(|words| text::excerpt(&words, ERROR_MAX));
+                span.error = Some(text::excerpt(&words, ERROR_MAX));
+            }
+            record(store, &span);
             exit_as(status);
         }
         if was_ignored {
@@ -81,6 +93,7 @@ impl Span {
             interface: text(call.interface),
             exit_status: None,
             error: None,
+            public_error: None,
             pid: 0,
             caller_pid: std::os::unix::process::parent_id(),
         }
@@ -101,26 +114,25 @@ impl Span {
         });
     }
 
-    fn end(self, started: Instant, status: WaitStatus, output: &[u8]) -> Self {
-        let answer: Value = serde_json::from_slice(output).unwrap_or_default();
-        let said = ["msg", "details"]
-            .iter()
-            .filter_map(|key| answer.text(key))
-            .collect::<Vec<_>>()
-            .join("; ");
-        let (exit_status, error) = match status {
-            WaitStatus::Exited(_, 0) => (0, None),
-            WaitStatus::Signaled(_, signal, _) => {
-                (128 + signal as i32, Some(format!("killed by {signal}")))
-            }
-            WaitStatus::Exited(_, code) if !said.is_empty() => {
-                (code, Some(text::excerpt(&said, ERROR_MAX)))
-            }
-            WaitStatus::Exited(_, code) => (code, Some("it printed no CNI error".into())),
-            _ => (1, Some("its exit status is unknown".into())),
-        };
-        let duration_us = Some(started.elapsed().as_micros() as u64);
-        Self { duration_us, exit_status: Some(exit_status), error, ..self }
+    fn end(&mut self, started: Instant, status: WaitStatus) {
+        self.duration_us = Some(started.elapsed().as_micros() as u64);
+        self.exit_status = Some(match status {
+            WaitStatus::Exited(_, code) => code,
+            WaitStatus::Signaled(_, signal, _) => 128 + signal as i32,
+            _ => 1,
+        });
+    }
+}
+
+/// Why a call has failed.
+fn words_of(status: WaitStatus, output: &[u8]) -> String {
+    let answer: Value = serde_json::from_slice(output).unwrap_or_default();
+    let said = Vec::from_iter(["msg", "details"].iter().filter_map(|key| answer.text(key)));
+    match status {
+        WaitStatus::Signaled(_, signal, _) => format!("killed by {signal}"),
+        WaitStatus::Exited(..) if said.is_empty() => "it printed no CNI error".into(),
+        WaitStatus::Exited(..) => said.join("; "),
+        _ => "its exit status is unknown".into(),
     }
 }
 
@@ -141,6 +153,7 @@ fn relay(mut output: PipeReader, child: Pid) -> (WaitStatus, Vec<u8>) {
 fn record(store: &Store, span: &Span) {
     let _ = file::append(store, span);
     let Span { verb, plugin, pod, container, interface, .. } = span;
+    let passed_on = span.has_failed().then_some("its delegate failed");
     log::info!(
         "trace: plugin={plugin} verb={verb:?} pod={:?} container={container:?} interface={interface:?} \
          bundle={} build={} duration={}us status={} error={:?}",
@@ -149,7 +162,7 @@ fn record(store: &Store, span: &Span) {
         span.sha256.as_ref().map_or("none", Digest::short),
         span.duration_us.unwrap_or_default(),
         span.exit_status.unwrap_or_default(),
-        span.error.as_deref().unwrap_or_default(),
+        span.public_error.as_deref().or(passed_on).unwrap_or_default(),
     );
 }
 

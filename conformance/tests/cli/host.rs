@@ -48,7 +48,8 @@ fn changes_failures_and_traces_reach_syslog() {
     };
 
     let sandbox = Sandbox::with(&["bridge"]);
-    sandbox.install(sandbox.program("vlan", script(&["1.0.0"], "cat; exit 1")), "vlan@1");
+    let fail = r#"printf %s "$ANSWER"; exit 1"#;
+    sandbox.install(sandbox.program("vlan", script(&["1.0.0"], fail)), "vlan@1");
     assert_has(
         &records().concat(),
         &["<30>", "cni-shim[", "install core@1: generation 1 is active"],
@@ -68,8 +69,9 @@ fn changes_failures_and_traces_reach_syslog() {
     one(&["tracing is on until"]);
     let mut call = sandbox.call_command("vlan", "ADD", "pod");
     call.env("CNI_ARGS", "K8S_POD_NAMESPACE=shop;K8S_POD_NAME=web\n");
-    call.run_with(r#"{"msg":"no\n\u001b[2J\" status=0"}"#);
-    let error = r#"status=1 error="no\n\u{1b}[2J\" status=0""#;
+    call.env("ANSWER", r#"{"msg":"no hunter2\n\u001b[2J\" status=0"}"#);
+    call.run_with(r#"{"token":"hunter2"}"#);
+    let error = r#"status=1 error="no ***\n\u{1b}[2J\" status=0""#;
     one(&[r#"plugin=vlan verb="ADD" pod="shop/web""#, "bundle=vlan@1", "duration=", error]);
 }
 
