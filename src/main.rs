@@ -44,7 +44,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use cni_shim_entry::call::{Call, Verb};
-use cni_shim_entry::layout::{SERVE_FLAG, TEAR_DOWN_FLAG};
+use cni_shim_entry::layout::{NOTE_FLAG, SERVE_FLAG, TEAR_DOWN_FLAG};
 use cni_shim_entry::sys::{self, Process};
 
 // SAFETY: the crate is `no_main`, so this is the only `main`.
@@ -68,6 +68,14 @@ extern "C" fn start(_argc: c_int, argv: *const *const c_char, envp: *const *cons
             os::open_standard_descriptors();
             serve::teardown::run(Path::new(entry), &Call::from_env(process.env()));
             0
+        }
+        [_, flag, entry, ..] if flag.as_bytes() == NOTE_FLAG.to_bytes() => {
+            os::open_standard_descriptors();
+            trace::note_call(Path::new(entry), &Call::from_env(process.env()));
+            0
+        }
+        [_, flag, dir] if flag == trace::FOLLOW_FLAG => {
+            trace::follow(Path::new(dir)).is_err().into()
         }
         [_, flag, _] if flag == trial::IPAM_FLAG => trial::serve_ipam(),
         [_] if Call::from_env(process.env()).verb() != Verb::None => {

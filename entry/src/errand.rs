@@ -1,9 +1,9 @@
 //! What an entry has `cni-shim` do beside a call. It runs in another process, so whatever becomes of
 //! it, the call goes on.
 
-use crate::call::Call;
-use crate::layout::{COMMAND, ON_CALL_FLAG, TEAR_DOWN_FLAG};
-use crate::record;
+use core::ffi::CStr;
+
+use crate::layout::{COMMAND, ON_CALL_FLAG};
 use crate::site::Site;
 use crate::sys::{self, Process};
 use crate::text::decimal;
@@ -30,16 +30,13 @@ pub fn start_heal(site: &mut Site, process: &Process, watch: Watch) {
     });
 }
 
-/// Has the pod torn down as it was set up, if the runtime would now do that in another way. Returns
-/// when that is over.
+/// Has `cni-shim` do for this call what `flag` asks. Returns when that is over.
 #[cold]
 #[inline(never)]
-pub fn tear_down(site: &mut Site, call: &Call, process: &Process) {
-    // Noted first, so that if this hangs, the runtime's next try does not wait for it again.
-    record::note_del(site, call, sys::now());
+pub fn run(flag: &CStr, site: &mut Site, process: &Process) {
     let Ok(command) = site.at_top(&[COMMAND.as_bytes()]) else { return };
     sys::in_child(|| {
         sys::leave_call(None);
-        process.exec(command, &[command, TEAR_DOWN_FLAG, process.path()]);
+        process.exec(command, &[command, flag, process.path()]);
     });
 }

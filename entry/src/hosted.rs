@@ -54,6 +54,6 @@ pub fn build_behind(path: &Path) -> Option<PathBuf> {
         return None;
     }
     let route = lookup.settle(site, &call);
-    let pick = route.pick().ok().filter(|_| !route.is_in_doubt())?;
+    let pick = route.pick().ok().filter(|_| !route.is_in_doubt() && !route.is_traced)?;
     Some(OsStr::from_bytes(pick.path(site).ok()?.to_bytes()).into())
 }

@@ -21,6 +21,7 @@ pub const GENERATIONS: &str = "generations";
 pub const BUILDS: &str = "builds";
 pub const ATTACHMENTS: &str = "attachments";
 pub const TALLY: &str = "tally";
+pub const STARTED: &str = "started";
 pub const WATCH: &str = "watch";
 
 /// The lookup table, in a generation's directory.
@@ -32,8 +33,14 @@ pub const SERVE_FLAG: &core::ffi::CStr = c"--serve-entry";
 
 /// An entry asks for a pod's original chain to get its DEL as `cni-shim --tear-down ENTRY ARGV...`.
 pub const TEAR_DOWN_FLAG: &core::ffi::CStr = c"--tear-down";
+/// An entry reports a pod's first ADD, or a DEL, as `cni-shim --note-call ENTRY ARGV...`.
+pub const NOTE_FLAG: &core::ffi::CStr = c"--note-call";
 /// An entry starts `cni-shim heal --on-call PID`, with the process that has called it.
 pub const ON_CALL_FLAG: &core::ffi::CStr = c"--on-call";
+
+/// What the processes that call plugins for real workloads are named.
+pub const RUNTIMES: [&str; 6] =
+    ["containerd", "crio", "cri-dockerd", "k3s-agent", "k3s-server", "nomad"];
 
 /// The longest plugin name.
 pub const NAME_MAX: usize = 128;

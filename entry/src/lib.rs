@@ -25,6 +25,7 @@ mod program;
 pub mod record;
 pub mod route;
 pub mod site;
+pub mod started;
 pub mod successor;
 #[allow(unsafe_code)]
 pub mod sys;

@@ -2,12 +2,12 @@
 //! if that cannot be run, the entry does the best that it can alone.
 
 use crate::call::{Call, Verb};
-use crate::layout::{COMMAND, SERVE_FLAG};
+use crate::layout::{COMMAND, NOTE_FLAG, SERVE_FLAG, TEAR_DOWN_FLAG};
 use crate::route::{self, Fault, Lookup};
 use crate::site::Site;
 use crate::sys::{self, Access, File, Process};
 use crate::text::{Text, decimal};
-use crate::{errand, successor};
+use crate::{errand, record, started, successor};
 
 /// Returns an exit status only if no build took this process over.
 pub fn main(process: &Process) -> i32 {
@@ -19,8 +19,15 @@ pub fn main(process: &Process) -> i32 {
 
     let mut lookup = Lookup::begin(site, &call);
     let errands = lookup.errands();
+    // Only this errand turns tracing on, so no call is handed to a `cni-shim` that cannot start.
+    if errands.note && started::is_runtime(sys::parent()) {
+        errand::run(NOTE_FLAG, site, process);
+        lookup = Lookup::begin(site, &call);
+    }
     if errands.tear_down {
-        errand::tear_down(site, &call, process);
+        // Noted first, so that if this hangs, the runtime's next try does not wait for it again.
+        record::note_del(site, &call, sys::now());
+        errand::run(TEAR_DOWN_FLAG, site, process);
     }
     if let Some(watch) = errands.heal {
         errand::start_heal(site, process, watch);
@@ -29,7 +36,7 @@ pub fn main(process: &Process) -> i32 {
         hand_over(site, process);
     }
     let route = lookup.settle(site, &call);
-    if route.is_in_doubt() {
+    if route.is_in_doubt() || route.is_traced {
         hand_over(site, process);
     }
     let fault = route.pick().map_or_else(|fault| fault, |pick| pick.exec(site, process));

@@ -19,7 +19,7 @@ pub const INTERFACES_MAX: u64 = 64;
 /// Seconds for which a record outlives its first DEL, once the runtime has forgotten the pod.
 pub const DEL_GRACE: u64 = 300;
 /// Seconds for which a container's new interfaces count as delegates of its first ADD.
-const SETUP_WINDOW: u64 = 300;
+pub const SETUP_WINDOW: u64 = 300;
 /// How often a locked file is tried, a millisecond apart, before the call goes on without it.
 const LOCK_TRIES: u32 = 1000;
 /// How many digits of a name's fingerprint are its tag.
@@ -44,6 +44,10 @@ pub struct Record {
     pub passed: Text<{ 16 * TAG + 1 }>,
     /// The fingerprint of the [watched](crate::watch) paths at its first ADD, if that is known.
     pub node: Option<Fingerprint>,
+    /// The Unix time at which `cni-shim` asked for its ADDs and DELs to be traced.
+    pub traced: Option<u64>,
+    /// Its pod had failed on the active builds, so it got another generation.
+    pub is_steered: bool,
 }
 
 impl Record {
@@ -62,13 +66,24 @@ impl Record {
             netns: Text::of(call.netns).unwrap_or_default(),
             passed: Text::new(),
             node: None,
+            traced: None,
+            is_steered: false,
         }
     }
 
     /// Whether the entry `name` has served an ADD of it, or that is unknown.
     pub fn may_have_passed(&self, name: &[u8]) -> bool {
-        let (tags, tag) = (self.passed.as_bytes(), fingerprint(0, name));
-        tags.is_empty() || tags.chunks(TAG).any(|known| tag.ends_with(known))
+        self.passed.as_bytes().is_empty() || self.passed_at(name).is_some()
+    }
+
+    /// How many other entries had served an ADD of it before `name` did.
+    pub fn passed_at(&self, name: &[u8]) -> Option<usize> {
+        let tag = fingerprint(0, name);
+        self.passed.as_bytes().chunks(TAG).position(|known| tag.ends_with(known))
+    }
+
+    pub fn is_traced(&self, now: u64) -> bool {
+        self.traced.is_some_and(|since| now.abs_diff(since) <= SETUP_WINDOW)
     }
 
     /// If there is no room for one more tag, all of them become unknown.
@@ -92,7 +107,7 @@ impl Record {
         fn optional<const N: usize>(field: &[u8]) -> Text<N> {
             Text::of(field).filter(|_| field != ABSENT).unwrap_or_default()
         }
-        let [interface, generation, added, deleted, outcome, pod, netns, passed, node] =
+        let [interface, generation, added, deleted, outcome, pod, netns, passed, node, traced] =
             line::decode(0, line)?;
         Some(Self {
             interface: Text::of(interface)?,
@@ -104,26 +119,34 @@ impl Record {
             netns: optional(netns),
             passed: optional(passed),
             node: node.try_into().ok(),
+            traced: parse_decimal(traced),
+            is_steered: outcome == b"steered",
         })
     }
 
     fn encode(&self) -> Option<[u8; WIDTH]> {
         let optional = |field| if line::is_field(field) { field } else { ABSENT };
-        let deleted = self.deleted.map(decimal).unwrap_or_default();
+        let [deleted, traced] =
+            [self.deleted, self.traced].map(|it| it.map(decimal).unwrap_or_default());
         let (generation, added) = (decimal(self.generation), decimal(self.added));
         let fields = [
             self.interface.as_bytes(),
             generation.as_bytes(),
             added.as_bytes(),
             optional(deleted.as_bytes()),
-            if self.refused { b"refused" } else { b"served" },
+            match (self.refused, self.is_steered) {
+                (true, _) => b"refused",
+                (false, true) => b"steered",
+                (false, false) => b"served",
+            },
             optional(self.pod.as_bytes()),
             optional(self.netns.as_bytes()),
             optional(self.passed.as_bytes()),
             self.node.as_ref().map_or(ABSENT, |node| node),
+            optional(traced.as_bytes()),
         ];
-        // With a very long name and path there is no room for the last two.
-        (0..=2).find_map(|left_out| line::encode(0, fields.get(..fields.len() - left_out)?))
+        // With a very long name and path there is no room for the last three.
+        (0..=3).find_map(|left_out| line::encode(0, fields.get(..fields.len() - left_out)?))
     }
 }
 
@@ -199,27 +222,30 @@ impl Records {
         self.file.write_at(&line, number * WIDTH as u64)
     }
 
-    /// Records an ADD, unless an earlier one stands. Gives the generation that it belongs to.
-    pub fn add(&self, mut record: Record) -> Result<u64, Errno> {
+    /// Records an ADD, unless an earlier one stands. Gives the record that counts.
+    pub fn add(&self, mut record: Record) -> Result<Record, Errno> {
         let mut number = self.lines;
         let mut sibling = None;
         for (at, other) in self.iter() {
             let is_live = other.takes_more_adds();
             if other.interface == record.interface {
                 if is_live {
-                    return Ok(other.generation);
+                    return Ok(other);
                 }
                 (number, sibling) = (at, None);
                 break;
             }
             // Loopback and multus's further networks are part of the same pod's setup.
             if is_live && record.added.abs_diff(other.added) <= SETUP_WINDOW {
-                sibling = Some(other.generation);
+                sibling = Some((other.generation, other.is_steered, other.traced));
             }
         }
-        record.generation = sibling.unwrap_or(record.generation);
+        if let Some((generation, is_steered, traced)) = sibling {
+            (record.generation, record.is_steered) = (generation, is_steered);
+            record.traced = record.traced.or(traced);
+        }
         self.write(number, &record)?;
-        Ok(record.generation)
+        Ok(record)
     }
 }
 

@@ -8,8 +8,9 @@ use core::ffi::CStr;
 use crate::call::{Call, Verb};
 use crate::head::Head;
 use crate::layout::{BUILDS, GENERATIONS, TABLE};
-use crate::record::{self, Record, Records};
+use crate::record::{self, Record, Records, SETUP_WINDOW};
 use crate::site::Site;
+use crate::started::Started;
 use crate::sys::{self, Access, Errno, File, Lock, Process};
 use crate::table::{self, Row};
 use crate::tally::Tally;
@@ -124,6 +125,24 @@ pub struct Errands {
     pub heal: Option<Watch>,
     /// This is a pod's first DEL, and plugins or configurations may have changed since its ADD.
     pub tear_down: bool,
+    /// This pod may fail or have failed: none has started on the node as it is now, its ADD left no
+    /// result, or its DEL is being repeated.
+    pub note: bool,
+}
+
+/// The part of a record that routes a call.
+#[derive(Clone, Copy)]
+struct Held {
+    generation: u64,
+    is_steered: bool,
+    is_traced: bool,
+}
+
+impl Held {
+    fn of(record: &Record, call: &Call, now: u64) -> Self {
+        let is_traced = matches!(call.verb(), Verb::Add | Verb::Del) && record.is_traced(now);
+        Self { generation: record.generation, is_steered: record.is_steered, is_traced }
+    }
 }
 
 /// What the store says about a call, before anything is written.
@@ -131,8 +150,10 @@ pub struct Lookup {
     now: u64,
     head: Option<Head>,
     active: Result<Table, Fault>,
-    /// The generation on record for the attachment, if that counts for this call.
-    held: Option<u64>,
+    /// What is on record for the attachment, if that counts for this call.
+    held: Option<Held>,
+    /// What `cni-shim` wants on record for a first ADD.
+    followed: Option<Held>,
     is_first_del: bool,
     /// The runtime is sending the DEL again, so it may have failed.
     is_repeated_del: bool,
@@ -165,12 +186,43 @@ impl Lookup {
         let node = watch.as_ref().map(|watch| watch.now);
         let wants_sweep = tally.as_ref().is_some_and(Tally::is_nearly_full);
         let ahead = if wants_sweep { INTERVAL - SWEEP_INTERVAL } else { 0 };
+        let held = record.as_ref().map(|record| Held::of(record, call, now));
+        let note = !call.pod_name().is_empty()
+            && match (&record, node) {
+                (None, Some(node)) => Started::read(site).is_none_or(|started| {
+                    started.node != node
+                        || head.is_some_and(|it| it.generation != started.generation)
+                }),
+                (Some(record), Some(_)) => {
+                    record.traced.is_some()
+                        || now.abs_diff(record.added) <= SETUP_WINDOW
+                            && !Started::read(site).is_some_and(|it| it.is_cached(call.container))
+                }
+                // Once a DEL has succeeded, containerd repeats it with no namespace.
+                (_, None) => {
+                    is_repeated_del
+                        && !call.netns.is_empty()
+                        && held.is_some_and(|it| !it.is_traced)
+                }
+            };
         let errands = Errands {
+            note,
             heal: watch.filter(|watch| watch.is_due(now, ahead)),
             tear_down: is_first_del && node.is_some() && record.is_some_and(|it| it.node != node),
         };
-        let held = record.map(|record| record.generation);
-        Self { now, head, active, held, is_first_del, is_repeated_del, node, errands, tally }
+        let followed = None;
+        Self {
+            now,
+            head,
+            active,
+            held,
+            followed,
+            is_first_del,
+            is_repeated_del,
+            node,
+            errands,
+            tally,
+        }
     }
 
     /// The errands, for whoever will run them.
@@ -180,6 +232,15 @@ impl Lookup {
 
     pub fn is_traced(&self, call: &Call) -> bool {
         call.verb() != Verb::None && self.head.is_some_and(|head| head.is_tracing(self.now))
+            || self.held.is_some_and(|held| held.is_traced)
+    }
+
+    /// Has the pod of a first ADD traced, and gives it the `other` generation if there is one.
+    pub fn follow(&mut self, other: Option<u64>) {
+        let generation = other.or(self.head.map(|head| head.generation));
+        let is_steered = other.is_some();
+        self.followed =
+            generation.map(|generation| Held { generation, is_steered, is_traced: true });
     }
 
     /// Records the call, which never fails it, and looks the name up.
@@ -188,33 +249,39 @@ impl Lookup {
             record::note_del(site, call, self.now);
         }
         let held = self.held.or_else(|| self.record_add(site, call));
+        let is_traced = self.held.is_none() && held.is_some_and(|held| held.is_traced);
 
         let name = site.name();
         let active = self.active.as_ref().map_err(|fault| *fault);
         let active = active.and_then(|table| table.pick(name.as_bytes()));
         let held_table = held
-            .filter(|held| !active.is_ok_and(|active| active.generation == *held))
-            .filter(|_| !active.is_ok_and(|active| active.row.matches_daemon))
-            .and_then(|held| Table::open(site, held).ok());
+            .filter(|held| !active.is_ok_and(|active| active.generation == held.generation))
+            .filter(|held| held.is_steered || !active.is_ok_and(|active| active.row.matches_daemon))
+            .and_then(|held| Table::open(site, held.generation).ok());
         let held = held_table.as_ref().and_then(|table| table.pick(name.as_bytes()).ok());
         Route {
             active,
             held,
+            is_traced,
             is_repeated_del: self.is_repeated_del,
             _tables: [self.active.ok(), held_table],
         }
     }
 
-    fn record_add(&self, site: &mut Site, call: &Call) -> Option<u64> {
+    fn record_add(&self, site: &mut Site, call: &Call) -> Option<Held> {
         let tally = self.tally.as_ref().filter(|tally| !tally.is_full())?;
         let mut record = Record::new(call, self.head?.generation, self.now);
         record.node = self.node;
+        if let Some(Held { generation, is_steered, .. }) = self.followed {
+            (record.generation, record.is_steered) = (generation, is_steered);
+            record.traced = Some(self.now);
+        }
         record.note_passing(site.name().as_bytes());
         let records = Records::open(site, call.container, Access::Create).ok()?;
         if records.is_new() {
             tally.count_one();
         }
-        records.add(record).ok()
+        Some(Held::of(&records.add(record).ok()?, call, self.now))
     }
 }
 
@@ -223,6 +290,8 @@ pub struct Route {
     pub active: Result<Pick, Fault>,
     /// The name's build in the attachment's generation, where that is not the active one.
     pub held: Option<Pick>,
+    /// It has turned out to be a further interface of a pod that is traced.
+    pub is_traced: bool,
     is_repeated_del: bool,
     _tables: [Option<Table>; 2],
 }

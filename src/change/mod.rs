@@ -26,7 +26,7 @@ use self::check::Checker;
 pub use self::check::FailedTrial;
 use self::inspect::Inventory;
 pub use self::report::Change;
-pub use self::request::{Chosen, Options, Removal, Request, Tracing, Trigger};
+pub use self::request::{Chosen, Options, Removal, Request, Tracing, Trigger, Verdict};
 pub use self::retention::{KEEP, Pruning};
 use self::rulings::Rulings;
 use self::snapshot::Snapshot;

@@ -127,7 +127,12 @@ impl Change {
         let state_damage = stored.state_damage.filter(|_| !ops.is_empty());
         let mut repaired = Vec::from_iter(state_damage.map(|it| format!("the state file ({it})")));
         repaired.extend(ops.iter().flat_map(|op| self.repairs(op)));
-        let rejected = rulings.standings.iter().filter_map(|((name, digest), standing)| {
+        let by_pods = stored.table().unwrap_or_default().into_iter().filter_map(|(name, row)| {
+            let standing = target.state.standings.of(&name, &row.build.digest);
+            standing.has_failed_pods().then(|| ((name, row.build.digest), standing.clone()))
+        });
+        let standings = BTreeMap::from_iter(by_pods.chain(rulings.standings.clone()));
+        let rejected = standings.iter().filter_map(|((name, digest), standing)| {
             let reason = standing.fault()?.into();
             Some(Rejection { plugin: name.clone(), sha256: digest.clone(), reason })
         });

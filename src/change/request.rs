@@ -7,11 +7,12 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Error, Result};
+use serde::{Deserialize, Serialize};
 
-use crate::names::{BundleId, Generation, PluginName};
+use crate::names::{BundleId, Digest, Generation, PluginName};
 use crate::source::Import;
 use crate::store::lock::Patience;
-use crate::store::{State, Store};
+use crate::store::{Standing, State, Store};
 
 /// How a request is carried out.
 pub struct Options {
@@ -65,9 +66,20 @@ pub enum Request {
         keep: usize,
     },
     Trace(Tracing),
+    /// Act on what real pods have shown.
+    Judge(Vec<Verdict>),
     /// Move attachments to the active generation.
     Release(Chosen),
     Uninstall,
+}
+
+/// The standing that real pods have earned a build.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Verdict {
+    pub plugin: PluginName,
+    pub sha256: Digest,
+    #[serde(flatten)]
+    pub standing: Standing,
 }
 
 /// What has started a sync.
@@ -135,11 +147,11 @@ impl Request {
 
     /// Whether no person has asked for it.
     pub fn is_unattended(&self) -> bool {
-        matches!(self, Self::Sync(Trigger::Heal | Trigger::Call))
+        matches!(self, Self::Sync(Trigger::Heal | Trigger::Call) | Self::Judge(_))
     }
 
     pub fn is_on_call(&self) -> bool {
-        matches!(self, Self::Sync(Trigger::Call))
+        matches!(self, Self::Sync(Trigger::Call) | Self::Judge(_))
     }
 }
 

@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 use super::snapshot::Snapshot;
 use super::target::{DesiredFile, Target};
 use crate::names::{BundleId, Digest, Generation, PluginName};
-use crate::store::Layers;
+use crate::store::{Layers, Standing};
 use crate::text;
 
 /// How many generations besides the active one are kept for `rollback`.
@@ -43,6 +43,8 @@ pub enum Reason {
     InCall,
     /// This name goes back to it if its untried build fails.
     Fallback(PluginName),
+    /// A pod that fails on this name's active build gets it.
+    Alternative(PluginName),
     Waiting,
     /// It is in a layer beneath this name's active build.
     Beneath(PluginName),
@@ -137,9 +139,18 @@ fn kept_generations(
         state.standings.of(&name, &row.build.digest).is_untried().then_some(())?;
         Some((snapshot.store.fallback(state, &name)?.number, Reason::Fallback(name)))
     });
+    // Only where pods run the name, which is so once they have judged a build of it.
+    let retained = Vec::from_iter(snapshot.store.manifests());
+    let alternatives = target.layers.names().filter_map(|name| {
+        let other = state.alternative(&target.layers, &retained, name)?;
+        let standing = state.standings.of(name, &other.layers.top(name)?.row.build.digest);
+        (*standing == Standing::Proven || standing.has_failed_pods())
+            .then(|| (other.number, Reason::Alternative(name.clone())))
+    });
     let others = (original.map(|number| (number, Reason::Original)).into_iter())
         .chain(holders.iter().map(|(number, count)| (*number, Reason::Held(*count))))
         .chain(fallbacks)
+        .chain(alternatives.filter(|_| !target.is_pruning_asked))
         .chain(snapshot.in_call.iter().map(|number| (*number, Reason::InCall)));
     for (number, reason) in others {
         kept.entry(number).or_insert(reason);
@@ -204,6 +215,7 @@ impl fmt::Display for Reason {
             Self::InCall => write!(formatter, "a call is using it"),
             Self::Waiting => write!(formatter, "installed and not yet activated"),
             Self::Fallback(name) => write!(formatter, "{name} returns to it if a trial fails"),
+            Self::Alternative(name) => write!(formatter, "pods get it if they fail on {name}"),
             Self::Beneath(name) => write!(formatter, "beneath the active {name}"),
             Self::Declared(name) => write!(formatter, "declared for {name}"),
             Self::Configured => write!(formatter, "named in a network configuration"),

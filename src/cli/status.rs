@@ -9,6 +9,7 @@ use crate::names::PluginName;
 use crate::status::{
     Attachments, Declaration, Entry, Following, Foreign, Overwrite, Plugin, Status,
 };
+use crate::store::Standing;
 use crate::text;
 
 pub fn run(context: &Context) -> Result<Exit> {
@@ -53,7 +54,7 @@ impl Report for Status {
         if !self.plugins.is_empty() {
             lines.push(String::new());
             lines.extend(text::columns(
-                ["PLUGIN", "BUNDLE", "FROM", "VERSION", "SHA-256", "CNI", "NOTE"],
+                ["PLUGIN", "BUNDLE", "FROM", "VERSION", "SHA-256", "CNI", "STANDING", "NOTE"],
                 self.plugins.iter().map(plugin),
             ));
         }
@@ -139,7 +140,7 @@ fn attachments(attachments: &Attachments) -> String {
         .map_or(count.clone(), |why| format!("{count}; calls run unrecorded, since {why}"))
 }
 
-fn plugin(plugin: &Plugin) -> [String; 7] {
+fn plugin(plugin: &Plugin) -> [String; 8] {
     let overwritten = match &plugin.overwritten_by {
         Some(Overwrite { version, sha256: Some(sha256) }) => format!(
             "overwritten: another file serves this name (version {}, SHA-256 {})",
@@ -156,9 +157,13 @@ fn plugin(plugin: &Plugin) -> [String; 7] {
     };
     let carried =
         plugin.carried.then_some("carried: kept, though the latest version of its bundle lacks it");
-    let untried = plugin.standing.is_untried().then_some("untried");
-    let notes: Vec<_> =
-        [entry, plugin.damage.as_deref(), untried, carried].into_iter().flatten().collect();
+    let standing = match plugin.standing {
+        Standing::Untried { .. } => "untried",
+        Standing::Unproven => "unproven",
+        Standing::Proven => "proven",
+        Standing::Rejected { .. } => "rejected",
+    };
+    let notes: Vec<_> = [entry, plugin.damage.as_deref(), carried].into_iter().flatten().collect();
     let versions = match &plugin.cni_versions[..] {
         [first, .., last] => format!("{first}-{last}"),
         versions => versions.concat(),
@@ -170,6 +175,7 @@ fn plugin(plugin: &Plugin) -> [String; 7] {
         plugin.version.as_deref().unwrap_or("unknown").into(),
         plugin.sha256.short().into(),
         versions,
+        standing.into(),
         notes.join("; "),
     ]
 }

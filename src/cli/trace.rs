@@ -14,7 +14,7 @@ use crate::change::{Request, Tracing};
 use crate::names::Time;
 use crate::text;
 use crate::trace::report::{self, Node, Timing};
-use crate::trace::{self, Span};
+use crate::trace::{self, Failure, Group, Ledger};
 
 const SPAN_MAX: Duration = Duration::from_secs(head::TRACE_MAX);
 
@@ -34,6 +34,9 @@ pub enum Command {
     Show {
         /// A pod's name, namespace/name, or the start of a container ID; without it, the latest
         pod: Option<String>,
+        /// List the failures on record instead, by plugin and error
+        #[arg(long, conflicts_with = "pod")]
+        failed: bool,
     },
 }
 
@@ -43,7 +46,15 @@ struct Shown {
     tracing_until: Option<Time>,
     pod: Option<String>,
     calls: Vec<Node>,
+    /// That pod's, which outlast its calls.
+    failures: Vec<Group>,
     timings: Vec<Timing>,
+}
+
+#[derive(Serialize)]
+struct Failed {
+    dir: PathBuf,
+    failures: Vec<Group>,
 }
 
 pub fn run(context: &Context, command: Command) -> Result<Exit> {
@@ -52,7 +63,12 @@ pub fn run(context: &Context, command: Command) -> Result<Exit> {
             change::run(context, flags.into(), &Request::Trace(Tracing::On(span)))
         }
         Command::Off(flags) => change::run(context, flags.into(), &Request::Trace(Tracing::Off)),
-        Command::Show { pod } => show(context, pod),
+        Command::Show { pod, failed: false } => show(context, pod),
+        Command::Show { failed: true, .. } => {
+            let store = context.store()?;
+            let failures = trace::group(&Ledger::read(&store)?.failures.0);
+            context.show(&Failed { dir: store.dir().into(), failures })
+        }
     }
 }
 
@@ -65,27 +81,35 @@ pub fn parse_span(text: &str) -> Result<Duration> {
 fn show(context: &Context, pod: Option<String>) -> Result<Exit> {
     let store = context.store()?;
     let spans = trace::read(&store)?;
+    let mut failures = Ledger::read(&store)?.failures.0;
+    let of_failures = failures.iter().map(|it| (it.container.clone(), Some(it.pod.clone())));
+    let of_spans = spans.iter().map(|it| (it.container.clone(), it.pod.clone()));
+    let known = Vec::from_iter(of_failures.chain(of_spans));
     let latest = match &pod {
-        Some(pod) => text::of_pod(&spans, pod, |it| (&it.container, it.pod.as_deref()))?.pop(),
-        None => spans.iter().rfind(|span| !span.container.is_empty()),
+        Some(pod) => {
+            text::of_pod(&known, pod, |(container, pod)| (container, pod.as_deref()))?.pop()
+        }
+        None => known.iter().rfind(|(container, _)| !container.is_empty()),
     };
     if let Some(pod) = &pod {
         ensure!(
             latest.is_some(),
-            "no traced call is of {pod:?}; run `cni-shim trace on` before the pod starts"
+            "no traced call is of {pod:?}, and no failure; to see a pod that starts, run \
+             `cni-shim trace on` before it does"
         );
     }
     // A pod that fails to start gets a new container at each try.
-    let is_of_pod = |span: &&Span| {
-        latest.is_some_and(|it| {
-            it.container == span.container || it.pod.is_some() && it.pod == span.pod
-        })
+    let is_of_pod = |container: &String, pod: Option<&String>| {
+        latest.is_some_and(|it| it.0 == *container || pod.is_some() && it.1.as_ref() == pod)
     };
+    failures.retain(|Failure { container, pod, .. }| is_of_pod(container, Some(pod)));
+    let calls = Vec::from_iter(spans.iter().filter(|it| is_of_pod(&it.container, it.pod.as_ref())));
     context.show(&Shown {
         dir: store.dir().into(),
         tracing_until: store.state()?.tracing_until(Time::now()),
-        pod: latest.map(|span| span.pod.clone().unwrap_or_else(|| span.container.clone())),
-        calls: report::tree(&spans.iter().filter(is_of_pod).collect::<Vec<_>>()),
+        pod: latest.map(|(container, pod)| pod.as_ref().unwrap_or(container).clone()),
+        calls: report::tree(&calls),
+        failures: trace::group(&failures),
         timings: report::timings(&spans),
     })
 }
@@ -97,7 +121,7 @@ impl Report for Shown {
             self.tracing_until
                 .map_or("Tracing is off".into(), |until| format!("Tracing is on until {until}")),
         ];
-        if self.calls.is_empty() && self.timings.is_empty() {
+        if self.pod.is_none() && self.timings.is_empty() {
             lines.push("No call is on record".into());
             return lines;
         }
@@ -109,6 +133,10 @@ impl Report for Shown {
                 ["STARTED", "CALL", "INTERFACE", "BUNDLE", "TIME", "RESULT"],
                 rows,
             ));
+            if !self.failures.is_empty() {
+                lines.push(String::new());
+                lines.extend(failure_lines(&self.failures));
+            }
         }
         let timing = |it: &Timing| {
             let [calls, failures] = [it.calls, it.failures].map(|count| count.to_string());
@@ -128,6 +156,38 @@ impl Report for Shown {
         ));
         lines
     }
+}
+
+impl Report for Failed {
+    fn lines(&self) -> Vec<String> {
+        let mut lines = vec![format!("Stable directory: {}", self.dir.display())];
+        match &self.failures[..] {
+            [] => lines.push("No failure is on record".into()),
+            failures => lines.extend([String::new()].into_iter().chain(failure_lines(failures))),
+        }
+        lines
+    }
+}
+
+fn failure_lines(failures: &[Group]) -> Vec<String> {
+    let row = |Group { cause, pods, count, first, last }: &Group| {
+        let (shown, more) = pods.split_at(pods.len().min(3));
+        let more =
+            if more.is_empty() { String::new() } else { format!(" and {} more", more.len()) };
+        [
+            format!("{} {}", cause.verb, cause.plugin.as_ref().map_or("-", |it| it.as_str())),
+            cause.bundle.as_ref().map_or("-".into(), ToString::to_string),
+            count.to_string(),
+            first.to_string(),
+            last.to_string(),
+            text::list(shown) + &more,
+            cause.error.clone(),
+        ]
+    };
+    text::columns(
+        ["FAILED", "BUNDLE", "COUNT", "FIRST", "LAST", "PODS", "ERROR"],
+        failures.iter().map(row),
+    )
 }
 
 /// Adds a row for a call, behind `branch`, and rows for its delegates, behind `trunk`.

@@ -24,6 +24,8 @@ pub struct Node {
     /// The needs of the networks that only multus's pods tell of.
     pub delegated: Vec<Need>,
     pub pods: crate::pods::Diagnosis,
+    /// What has become of real pods. It is empty for all but root.
+    pub ledger: crate::trace::Ledger,
 }
 
 /// A network from a file on the command line, or a whole file that yields none.

@@ -82,6 +82,8 @@ ids! {
     AddressShared = "address-shared",
     StateFileEmpty = "state-file-empty",
     DelFailing = "del-failing",
+    PodsFailing = "pods-failing",
+    ChainChanged = "chain-changed",
     SandboxLoop = "sandbox-loop",
     CallHanging = "call-hanging",
 }

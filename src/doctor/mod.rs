@@ -18,6 +18,7 @@ mod hostports;
 mod kubeconfig;
 mod links;
 mod network;
+mod outcomes;
 mod plugins;
 mod pods;
 mod pools;
@@ -37,7 +38,7 @@ use self::finding::{Finding, Id, Place, Severity};
 use self::network::Host;
 use crate::pods::{GRACE, Survey, delegated_needs};
 use crate::store::Store;
-use crate::{netconf, node};
+use crate::{netconf, node, trace};
 
 const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
     store::check,
@@ -62,6 +63,8 @@ const CHECKS: &[fn(&Node) -> Vec<Finding>] = &[
     links::check,
     forwarding::check,
     pods::check,
+    outcomes::failing,
+    outcomes::chain,
 ];
 
 #[derive(Serialize)]
@@ -141,6 +144,7 @@ impl Node {
             host: Host::read(),
             delegated: Vec::new(),
             pods: Default::default(),
+            ledger: trace::current(store).unwrap_or_default(),
         };
         if node.is_real() {
             let configured = Vec::from_iter(node.needs().map(|(_, need)| need.clone()));

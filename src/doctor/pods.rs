@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use super::finding::some_of;
-use super::{Finding, Id, Node};
+use super::{Finding, Id, Node, outcomes};
 use crate::catalog::RuleKind;
 use crate::pods::calls::{Call, Holder};
 use crate::pods::{Fault, PodId};
@@ -18,6 +18,7 @@ pub fn check(node: &Node) -> Vec<Finding> {
             Fault::LostRules { pod, kind, network } => {
                 lost.entry((*kind, network.as_str())).or_default().insert(pod);
             }
+            Fault::RepeatedSandboxes { name, .. } if outcomes::explains(node, name) => {}
             _ => findings.extend(finding(node, fault)),
         }
     }
@@ -82,13 +83,13 @@ fn finding(node: &Node, fault: &Fault) -> Option<Finding> {
             Id::DelFailing,
             dir,
             format!("the DEL of {pod} began at {since} and has not succeeded, so the pod stays in Terminating"),
-            "read the plugin's error in the pod's events, or run `cni-shim trace on` and, after the runtime's next attempt, `cni-shim trace show`",
+            "read the plugin's error in the pod's events, or in `cni-shim trace show --failed`",
         ),
         Fault::RepeatedSandboxes { name, count } => Finding::new(
             Id::SandboxLoop,
             dir,
-            format!("{name} has had {count} sandboxes in the last five minutes: its network cannot be set up, or its sandbox keeps ending"),
-            "read the pod's events, or run `cni-shim trace on` and, after the next attempt, `cni-shim trace show`",
+            format!("{name} has had {count} sandboxes in the last five minutes: its sandbox keeps ending"),
+            "read the pod's events, and the runtime's log",
         ),
         Fault::HangingCall { pod, call, holder: None } => {
             let remedy = format!(

@@ -33,14 +33,16 @@ fn untried(store: &Store, state: &State, layers: &Layers) -> Vec<Finding> {
 }
 
 /// A rejection is news for as long as the build is the latest that its installer or the operator
-/// brought. k3s's has a finding of its own.
+/// brought. A release of k3s that failed a check has a finding of its own.
 fn rejected(store: &Store, state: &State, bundles: &Bundles) -> Vec<Finding> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for (id, bundle) in bundles {
         for (name, build) in &bundle.builds {
             let offered = state.offered.files.get(name).and_then(|file| file.bundle.as_ref());
-            if let Some(fault) = state.standings.of(name, &build.digest).fault()
-                && (offered == Some(id) || state.waiting.contains(id))
+            let standing = state.standings.of(name, &build.digest);
+            let is_undone = standing.has_failed_pods() && state.is_offered(name, &build.digest);
+            if let Some(fault) = standing.fault()
+                && (is_undone || offered == Some(id) || state.waiting.contains(id))
             {
                 groups.entry((id, fault)).or_default().push(name);
             }

@@ -15,7 +15,7 @@ use super::run::{lock, repair_pods};
 use crate::names::Time;
 use crate::pods::{Pod, Pods, State};
 use crate::store::last_heal::{LastHeal, Repairs};
-use crate::{node, watch};
+use crate::{node, trace, watch};
 
 /// A `heal` that a call starts waits this long, so that the call and those like it go first.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -54,6 +54,9 @@ pub fn run(options: &Options, occasion: &Occasion) -> Result<Report> {
     }
     if !options.dry_run && store.root().exists() {
         sweep(options, &pods);
+        if let Err(error) = trace::conclude(store, occasion.own_path) {
+            log::warn!("cannot act on what pods have shown: {error:#}");
+        }
         let graces = pods.all.iter().filter(|pod| pod.state == State::Dead && pod.holds_anything());
         let next = graces.filter_map(|pod| pod.grace_left(options.grace)).min();
         watch::note(store, None, Some(next.unwrap_or(Duration::MAX)));

@@ -5,7 +5,7 @@
 //! whose namespace exists, and only one batch of the others.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::{self, Metadata};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
@@ -85,6 +85,22 @@ pub fn listed_containers() -> impl Fn(&str) -> bool {
         hashes.extend(containers_in(&file.path()).map(|container| hasher.hash_one(container)));
     }
     move |container| hashes.contains(&hasher.hash_one(container))
+}
+
+/// The runtimes' files for each of `containers` that has any, by interface. It reads none.
+pub fn interfaces_of(containers: &BTreeSet<&str>) -> BTreeMap<String, BTreeMap<String, PathBuf>> {
+    let mut found = BTreeMap::<_, BTreeMap<_, _>>::new();
+    let dirs = RUNTIME_CACHES.iter().filter(|_| !containers.is_empty());
+    for path in dirs.flat_map(fs::read_dir).flatten().flatten().map(|file| file.path()) {
+        let Some(container) = containers_in(&path).find(|it| containers.contains(it)) else {
+            continue;
+        };
+        if let Some((_, interface)) = path.to_string_lossy().rsplit_once(&format!("-{container}-"))
+        {
+            found.entry(container.into()).or_default().insert(interface.into(), path.clone());
+        }
+    }
+    found
 }
 
 /// The files of pods whose namespace exists, and a batch of the others. The runtimes' come first.

@@ -37,8 +37,7 @@ pub fn runtime_variable(stable_dir: &Path, name: &str) -> Option<String> {
 
 /// Whether the process is one of the node's own daemons that call plugins.
 pub fn is_runtime(pid: i32) -> bool {
-    let names = ["containerd", "crio", "cri-dockerd", "k3s-agent", "k3s-server", "nomad"];
-    Process::read(format!("/proc/{pid}").into(), &names).is_some()
+    Process::read(format!("/proc/{pid}").into(), &cni_shim_entry::layout::RUNTIMES).is_some()
 }
 
 /// The directories in `/proc` of the runtimes' daemons and their supervisors.

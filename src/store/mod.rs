@@ -3,6 +3,7 @@
 //! Anyone may read. Only [`crate::change`] writes, under the [`lock`], except for the files that
 //! calls keep: attachment records, the trace and the marks that they leave.
 
+mod alternative;
 pub mod attachments;
 pub mod attempt;
 mod build;

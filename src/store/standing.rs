@@ -33,6 +33,8 @@ pub enum Judge {
     /// The check against the network configurations.
     Preflight,
     Trial,
+    /// Real pods, which failed on it and started on the build before.
+    Pods,
     Rollback,
 }
 
@@ -56,10 +58,16 @@ impl Standing {
         matches!(self, Self::Rejected { .. })
     }
 
+    pub fn has_failed_pods(&self) -> bool {
+        matches!(self, Self::Rejected { by: Judge::Pods, .. })
+    }
+
     /// Why it was rejected, if that was for a fault that cni-shim saw.
     pub fn fault(&self) -> Option<&str> {
         match self {
-            Self::Rejected { by: Judge::Preflight | Judge::Trial, reason } => Some(reason),
+            Self::Rejected { by: Judge::Preflight | Judge::Trial | Judge::Pods, reason } => {
+                Some(reason)
+            }
             _ => None,
         }
     }
@@ -74,6 +82,12 @@ impl Standings {
     /// The fault of a file that has several names, as k3s's has, under any of them.
     pub fn fault_of(&self, digest: &Digest) -> Option<&str> {
         self.0.keys().find_map(|name| self.of(name, digest).fault())
+    }
+
+    /// The same, if a check refused the file before any pod ran it.
+    pub fn refusal_of(&self, digest: &Digest) -> Option<&str> {
+        let standings = self.0.keys().map(|name| self.of(name, digest));
+        standings.filter(|it| !it.has_failed_pods()).find_map(Standing::fault)
     }
 
     pub fn set(&mut self, name: &PluginName, digest: &Digest, standing: Standing) {

@@ -120,7 +120,7 @@ impl State {
     /// Why this release of k3s was refused, if it was.
     pub fn refusal_of(&self, target: &str) -> Option<&str> {
         let seen = self.offered.k3s.as_ref().filter(|seen| seen.target == target)?;
-        self.standings.fault_of(seen.sha256.as_ref()?)
+        self.standings.refusal_of(seen.sha256.as_ref()?)
     }
 
     /// What the declaration last asked for a name.

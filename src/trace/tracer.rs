@@ -13,8 +13,10 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, dup2_stdout, fork, getpid, getppid};
 use serde_json::Value;
 
+use super::failures::Cause;
+use super::ledger::{Ledger, micros};
 use super::{Span, file};
-use crate::names::{Digest, PluginName};
+use crate::names::{Digest, PluginName, Time};
 use crate::netconf::Fields;
 use crate::secrets::Secrets;
 use crate::store::{Build, Store};
@@ -43,7 +45,9 @@ impl Tracer {
         if let Ok(ForkResult::Parent { child }) = forked {
             drop((child_output, child_notes));
             span.pid = child.as_raw().cast_unsigned();
+            // All this happens while the plugin runs, and so costs the call nothing.
             span.learn_build(store, notes);
+            let is_logged = store.state().is_ok_and(|it| it.tracing_until(Time::now()).is_some());
             let _ = file::append(store, &span);
             let (status, output) = relay(output, child);
             span.end(started, status);
@@ -56,7 +60,7 @@ impl Tracer {
                 span.public_error = public.map(|words| text::excerpt(&words, ERROR_MAX));
                 span.error = Some(text::excerpt(&words, ERROR_MAX));
             }
-            record(store, &span);
+            record(store, &span, is_logged);
             exit_as(status);
         }
         if was_ignored {
@@ -82,7 +86,7 @@ impl Span {
         let text = |bytes| text::excerpt(&String::from_utf8_lossy(bytes), FIELD_MAX);
         let pod = format!("{}/{}", text(call.pod_namespace()), text(call.pod_name()));
         Self {
-            start_us: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,
+            start_us: micros(SystemTime::now()),
             duration_us: None,
             verb: text(call.command),
             plugin: plugin.clone(),
@@ -150,9 +154,17 @@ fn relay(mut output: PipeReader, child: Pid) -> (WaitStatus, Vec<u8>) {
     (waitpid(child, None).unwrap_or(WaitStatus::StillAlive), start)
 }
 
-fn record(store: &Store, span: &Span) {
+/// Only `trace on` sends every call to syslog.
+fn record(store: &Store, span: &Span, is_logged: bool) {
     let _ = file::append(store, span);
     let Span { verb, plugin, pod, container, interface, .. } = span;
+    // A failed ADD goes on record with its DEL, which also comes for one that hung.
+    if let (Some(pod), Some(_), "DEL") = (pod, &span.public_error, verb.as_str()) {
+        let _ = Ledger::update(store, |ledger| ledger.add_failure(pod, container, Cause::of(span)));
+    }
+    if !is_logged {
+        return;
+    }
     let passed_on = span.has_failed().then_some("its delegate failed");
     log::info!(
         "trace: plugin={plugin} verb={verb:?} pod={:?} container={container:?} interface={interface:?} \

@@ -15,6 +15,7 @@ mod host;
 mod hostports;
 mod links;
 mod outage;
+mod outcomes;
 mod output;
 mod pods;
 mod providers;
@@ -51,9 +52,16 @@ fn faults() -> impl Iterator<Item = fault::Fault> {
 }
 
 fn outages() -> impl Iterator<Item = outage::Outage> {
-    [forwarding::all(), firewall::all(), links::all(), providers::all(), pods::all()]
-        .into_iter()
-        .flatten()
+    [
+        forwarding::all(),
+        firewall::all(),
+        links::all(),
+        providers::all(),
+        pods::all(),
+        outcomes::all(),
+    ]
+    .into_iter()
+    .flatten()
 }
 
 /// A unit test of doctor holds the manual to the code.

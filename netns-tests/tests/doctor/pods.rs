@@ -156,7 +156,7 @@ fn the_firewall_plugin_leaves_the_chain() {
     let mut containerd = site.containerd();
     let pod = containerd.run(&PodSpec::new("pod"));
     containerd.set_network(&without_firewall);
-    site.assert_silent();
+    site.assert_finds("warning chain-changed", &["without firewall"]);
 
     delete_unaided(&site, &containerd, &pod);
     follow_remedy(&site.assert_finds("warning pod-leftover", &["firewall rules for 10.42.0.2"]));
@@ -234,21 +234,16 @@ fn a_del_keeps_failing() {
 }
 
 fn a_pod_keeps_getting_new_sandboxes() {
-    let mut site = Site::new();
-    let mut containerd = site.containerd();
+    let site = Site::new();
+    let containerd = site.containerd();
     // Short jobs come and go, and a pod may be restarted.
     for name in ["job-1", "job-2", "job-3", "web", "web"] {
         containerd.delete(&containerd.run(&PodSpec::new(name)));
     }
     site.assert_silent();
 
-    // Doctor does not know that bridge refuses this pair of options.
-    site.configure("promiscMode", true);
-    containerd.set_network(&site.network);
     for attempt in 0..5 {
-        let error =
-            containerd.try_run(&PodSpec::with_uid("looping", &attempt.to_string())).unwrap_err();
-        assert!(error.contains("promiscuous"), "{error}");
+        containerd.delete(&containerd.run(&PodSpec::with_uid("looping", &attempt.to_string())));
     }
     site.assert_finds("warning sandbox-loop", &["default/looping has had 5 sandboxes"]);
 

@@ -5,13 +5,19 @@ use std::process::ExitCode;
 mod broken;
 mod discovery;
 mod disks;
+mod failures;
+mod falling_back;
 mod k3s;
 mod k3s_race;
+#[allow(dead_code)]
+#[path = "../dist/kubelet.rs"]
+mod kubelet;
 mod lab;
 mod multus;
 mod readme;
 mod relocation;
 mod runtimes;
+mod site;
 mod support;
 mod switching;
 mod teardown;
@@ -25,6 +31,8 @@ fn main() -> ExitCode {
         broken::tests(),
         discovery::tests(),
         disks::tests(),
+        failures::tests(),
+        falling_back::tests(),
         k3s::tests(),
         lab::tests(),
         multus::tests(),

@@ -87,15 +87,15 @@ fn release(name: &str, set: Component) -> Release {
     Release::new(name, set).with("flannel", Upstream("flannel").path())
 }
 
-struct Node {
-    k3s: K3s,
-    kube: Kube,
+pub struct Node {
+    pub k3s: K3s,
+    pub kube: Kube,
     lan: Netns,
 }
 
 impl Node {
     /// The add-ons arrive as their installers leave them, and then come under the table.
-    fn start(multus: &'static str) -> Self {
+    pub fn start(multus: &'static str) -> Self {
         let k3s = K3s::install(DEFAULT_DATA_DIR, &release("old", Plugins11));
         let dir = k3s.stable_dir();
         files::write(k3s.layout().conflist, network::flannel_chain("1.0.0").to_string());
@@ -202,7 +202,7 @@ impl Node {
         Daemon::start(&mut command)
     }
 
-    fn thin_multus(&self) -> Value {
+    pub fn thin_multus(&self) -> Value {
         json!({
             "cniVersion": "1.0.0",
             "name": "multus",
@@ -214,7 +214,7 @@ impl Node {
         })
     }
 
-    fn multus_conf(&self) -> PathBuf {
+    pub fn multus_conf(&self) -> PathBuf {
         self.k3s.layout().conflist.with_file_name("00-multus.conf")
     }
 

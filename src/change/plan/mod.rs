@@ -14,6 +14,7 @@ mod repair;
 mod rollback;
 mod settings;
 mod uninstall;
+mod verdicts;
 
 use std::collections::BTreeSet;
 
@@ -23,7 +24,7 @@ use self::inputs::Inputs;
 use super::request::Request;
 use super::rulings::Rulings;
 use super::snapshot::Snapshot;
-use super::target::{Author, Target};
+use super::target::{Author, StoreFate, Target};
 use crate::source::NAMES_MAX;
 
 pub fn target(snapshot: &Snapshot, request: &Request, rulings: &Rulings) -> Result<Target> {
@@ -69,6 +70,16 @@ pub fn target(snapshot: &Snapshot, request: &Request, rulings: &Rulings) -> Resu
             arrivals::catch_up(inputs, target, &BTreeSet::new())?;
         }
         Request::Trace(tracing) => settings::trace(snapshot, target, *tracing)?,
+        Request::Judge(verdicts) => {
+            verdicts::judge(inputs, target, verdicts)?;
+            // A proof alone writes the state, and leaves all else to heal.
+            if target.switches.is_empty()
+                && target.state.is_managed()
+                && !snapshot.store.needs_migration
+            {
+                return Ok(Target { store: StoreFate::Sound, ..planned });
+            }
+        }
         Request::Release(pods) => {
             return settings::release(snapshot, target, pods).map(|()| planned);
         }

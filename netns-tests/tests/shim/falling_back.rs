@@ -1,0 +1,184 @@
+//! A build that came by itself and starts no pod is undone, and no other build is.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::{env, fs, thread};
+
+use cni_shim_lab::Component::{self, Containerd2, Plugins19, Upstream};
+use cni_shim_lab::containerd::{Layout, PAUSE_IMAGE};
+use cni_shim_lab::{Containerd, Kube, PodSpec, StableDir, Test, files, traffic, wait_for};
+use serde_json::json;
+
+use crate::site::{Site, assert_has, faulty, faulty_bridge, finding, plugin, syslog};
+use crate::support::on_node;
+use crate::{kubelet, multus};
+
+pub fn tests() -> Vec<Test> {
+    let upstream = ["flannel", "multus", "whereabouts"].map(Upstream);
+    let under_kubelet = |name| {
+        let test = Test::case(a_faulty_add_on_is_undone_under_kubelet, name);
+        test.needs(upstream).needs(Kube::NEEDS).needs([Component::Program("kubelet")])
+    };
+    let tests = [
+        Test::new(k3s_brings_a_bridge_that_fails_only_real_pods),
+        Test::new(a_shim_that_is_ahead_of_its_daemon_goes_and_returns),
+        Test::new(the_operators_build_never_falls_back),
+        Test::new(soak_no_good_build_is_undone),
+        under_kubelet("multus"),
+        under_kubelet("whereabouts"),
+    ];
+    tests.map(|test| on_node(test).needs([Containerd2])).into()
+}
+
+/// Writes a new build as an installer does.
+fn bring(dir: &StableDir, name: &str, program: &Path) {
+    let staged = Path::new("/var/lib/installer").join(name);
+    files::write_compiled(&staged, program);
+    files::copy_program(staged, dir.path().join(".new"));
+    fs::rename(dir.path().join(".new"), dir.path().join(name)).unwrap();
+}
+
+fn k3s_brings_a_bridge_that_fails_only_real_pods() {
+    let (log, site) = (syslog(), Site::with_bridge());
+    let release = site.upgrade_k3s(faulty_bridge("true", "cannot create the veth pair"));
+    assert_eq!(plugin(&site.dir, "bridge")["standing"], "unproven");
+    assert_eq!(["a", "b"].map(|pod| site.run(pod).1), [2, 2]);
+    assert!(site.serves(&release), "two pods are too few");
+    assert_has(&finding(&site.dir, "pods-failing").unwrap(), &["warning |", "veth pair"]);
+
+    assert_eq!(site.run("c").1, 2);
+    wait_for("the rejection", || log().contains("rejected the new"));
+    assert!(!site.serves(&release));
+    let words = "3 pods failed on it and started on the build before: ADD of bridge (k3s@";
+    assert_has(&log(), &[words]);
+    assert_has(
+        &finding(&site.dir, "build-rejected").unwrap(),
+        &[words, "cannot create the veth pair"],
+    );
+    assert_has(&site.dir.run(["history"]).stdout, &["undo k3s@", "which failed real pods"]);
+    assert_eq!(site.run("d").1, 1);
+    site.dir.run(["heal"]);
+    assert!(!site.serves(&release));
+    assert_eq!(["pods-failing", "sync-refused"].map(|id| finding(&site.dir, id)), [None, None]);
+}
+
+/// Both builds stand in for multus-shim, and each works only with its own release of the daemon.
+fn a_shim_that_is_ahead_of_its_daemon_goes_and_returns() {
+    let mut site = Site::with_bridge();
+    let shim = |release: &str| {
+        let is_other = format!("[ $(cat /run/daemon) != {release} ]");
+        let script = faulty(&Plugins19.path().join("ptp"), release, &is_other, "unknown request");
+        bring(&site.dir, "multus-shim", &script);
+        site.dir.try_run(["heal"]);
+        plugin(&site.dir, "multus-shim")["sha256"].clone()
+    };
+    let ipam = json!({"type": "host-local", "subnet": "10.43.0.0/24"});
+    let plugins = [json!({"type": "multus-shim", "ipam": ipam})];
+    site.containerd
+        .set_network(&json!({"name": "multus", "cniVersion": "1.0.0", "plugins": plugins}));
+    files::write("/run/daemon", "1");
+    let old = shim("1");
+    site.run("before");
+    let (new, active) = (shim("2"), || plugin(&site.dir, "multus-shim")["sha256"].clone());
+    assert_ne!(new, old);
+
+    assert_eq!(["a", "b", "c"].map(|pod| site.run(pod).1), [2, 2, 2]);
+    wait_for("the old build", || active() == old);
+    files::write("/run/daemon", "2");
+    assert_eq!(site.run("d").1, 2);
+    wait_for("the new build", || active() == new);
+    assert_eq!(site.run("e").1, 1);
+    assert_eq!(plugin(&site.dir, "multus-shim")["standing"], "proven");
+    assert_eq!(finding(&site.dir, "build-rejected"), None);
+}
+
+fn the_operators_build_never_falls_back() {
+    let site = Site::with_bridge();
+    // The pod could fall back from k3s's new portmap, but that would give it the old bridge too.
+    site.upgrade_k3s(Plugins19.path().join("bridge"));
+    site.dir.install(faulty_bridge("true", "this pod is refused"), "fix@1");
+    for pod in ["a", "a", "a", "b", "b", "c", "c"] {
+        assert_has(&site.fail(pod), &["this pod is refused"]);
+    }
+    assert_eq!(site.dir.try_run(["doctor"]).status.code(), Some(1));
+    let found = finding(&site.dir, "pods-failing").unwrap();
+    assert_has(&found, &["generation 3, install fix@1", "`cni-shim rollback 2 --only bridge`"]);
+    site.dir.run(found.rsplit('`').nth(1).unwrap().split(' ').skip(1));
+    assert_eq!(site.run("a").1, 1);
+    assert_eq!(finding(&site.dir, "pods-failing"), None);
+}
+
+/// Each run brings a good bridge during an outage, which fails the old one too and ends at a random
+/// call. Pods come in a burst, and are deleted as soon as they run.
+fn soak_no_good_build_is_undone() {
+    let (runs, burst) = if env::var_os("LAB_SOAK").is_some() { (200, 50) } else { (2, 6) };
+    let (site, random) = (Site::with_bridge(), RandomState::new());
+    let is_down = "echo >>/run/adds && [ $(wc -l </run/adds) -le $(cat /run/outage) ]";
+    let bridge = faulty_bridge(is_down, "the API server is down");
+    for run in 0..=runs {
+        let pods = 1 + random.hash_one((run, "pods")) % burst;
+        // The first build is the one that the next can fall back to.
+        let outage = if run == 0 { 0 } else { 1 + random.hash_one((run, "outage")) % (3 * pods) };
+        println!("run {run}: {pods} pods, and {outage} ADDs fail");
+        files::write("/run/adds", "");
+        files::write("/run/outage", outage.to_string());
+        let build = format!("/var/lib/builds/{run}/bridge");
+        files::copy_program(&bridge, &build);
+        bring(&site.dir, "bridge", build.as_ref());
+        site.dir.try_run(["heal"]);
+        let job = |number: u64| {
+            let spec = PodSpec::new(&format!("job{run}x{number}"));
+            let pod = (0..=outage).find_map(|_| site.containerd.try_run(&spec).ok());
+            site.containerd.delete(&pod.expect("it starts once the outage is over"));
+        };
+        thread::scope(|scope| (0..pods).for_each(|number| drop(scope.spawn(move || job(number)))));
+        job(pods);
+        wait_for("the proof", || plugin(&site.dir, "bridge")["standing"] == "proven");
+        assert!(files::same_content(site.dir.which("bridge"), "/var/lib/installer/bridge"));
+    }
+}
+
+/// The earlier builds are upstream's own, and so are the plugins around the faulty one.
+fn a_faulty_add_on_is_undone_under_kubelet(name: &'static str) {
+    let (log, node) = (syslog(), multus::Node::start("multus"));
+    let (dir, layout) = (node.k3s.stable_dir(), node.k3s.layout());
+    let layout = Layout { conflist: node.multus_conf(), ..layout };
+    let _containerd = Containerd::start_in(Containerd2, layout, &node.thin_multus());
+    let _kubelet = kubelet::start(traffic::NODE);
+    wait_for("the node", || node.kube.get(&["nodes"])["items"][0].is_object());
+    let host = node.kube.get(&["nodes"])["items"][0]["metadata"]["name"].clone();
+    let run = |pods: &[&str]| {
+        for pod in pods {
+            let container =
+                json!({"name": "main", "image": PAUSE_IMAGE, "imagePullPolicy": "Never"});
+            node.kube.create(&json!({
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "metadata": {"name": pod, "annotations": {"k8s.v1.cni.cncf.io/networks": "lan"}},
+                "spec": {"nodeName": host, "containers": [container]},
+            }));
+        }
+        for pod in pods {
+            wait_for(pod, || node.kube.get(&["pod", pod])["status"]["podIP"].is_string());
+            let failures = dir.try_run(["trace", "show", pod, "--json"]);
+            let failures =
+                if failures.success() { failures.json()["failures"].take() } else { json!([]) };
+            let counts =
+                failures.as_array().unwrap().iter().map(|it| it["count"].as_u64().unwrap());
+            assert!(counts.sum::<u64>() <= 2, "{failures:#}");
+        }
+    };
+    run(&["before"]);
+
+    let script = faulty(&Upstream(name).path(), "faulty", "true", "the datastore is unknown");
+    bring(&dir, name, &script);
+    run(&["a"]);
+    run(&["b", "c", "d"]);
+    wait_for("the rejection", || log().contains(&format!("rejected the new {name}")));
+    assert!(files::same_content(dir.which(name), Upstream(name).path()));
+    assert_has(&finding(&dir, "build-rejected").unwrap(), &["the datastore is unknown"]);
+
+    bring(&dir, name, &script);
+    run(&["again"]);
+    assert!(files::same_content(dir.which(name), Upstream(name).path()));
+}

@@ -1,0 +1,123 @@
+//! A k3s node after a bare `install`, on which pods are retried as kubelet retries them.
+
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use cni_shim_lab::Component::{Containerd2, Plugins19};
+use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
+use cni_shim_lab::{Containerd, K3s, Pod, PodSpec, StableDir, files, network, sh, wait_for};
+use serde_json::Value;
+
+/// A shell condition. The trial's pods are in another namespace.
+pub const REAL_POD: &str = "echo $CNI_ARGS | grep -q K8S_POD_NAMESPACE=default";
+
+pub struct Site {
+    pub k3s: K3s,
+    pub dir: StableDir,
+    pub containerd: Containerd,
+}
+
+impl Site {
+    /// One pod has started, so the builds are proven.
+    pub fn start(network: &Value) -> Self {
+        let k3s = K3s::install(DEFAULT_DATA_DIR, &Release::new("first", Plugins19));
+        let containerd = Containerd::start_in(Containerd2, k3s.layout(), network);
+        let site = Self { dir: k3s.stable_dir(), k3s, containerd };
+        site.dir.run(["install"]);
+        site.run("first");
+        wait_for("the proof", || plugin(&site.dir, "bridge")["standing"] == "proven");
+        site
+    }
+
+    pub fn with_bridge() -> Self {
+        Self::start(&network::bridge_chain("1.0.0"))
+    }
+
+    /// The pod, and how many attempts it took. It fails the test if that is more than three.
+    #[track_caller]
+    pub fn run(&self, name: &str) -> (Pod, usize) {
+        run(&self.containerd, &PodSpec::new(name))
+    }
+
+    #[track_caller]
+    pub fn fail(&self, name: &str) -> String {
+        self.containerd.try_run(&PodSpec::new(name)).unwrap_err()
+    }
+
+    /// Upgrades k3s to a release with this bridge, and has that followed.
+    pub fn upgrade_k3s(&self, bridge: PathBuf) -> Release {
+        let release = Release::new("second", Plugins19).with("bridge", bridge);
+        self.k3s.upgrade(&release).unwrap();
+        self.dir.run(["heal"]);
+        assert!(self.serves(&release));
+        release
+    }
+
+    pub fn serves(&self, release: &Release) -> bool {
+        files::same_content(self.dir.which("bridge"), self.k3s.bin(release).join("cni"))
+    }
+}
+
+#[track_caller]
+pub fn run(containerd: &Containerd, spec: &PodSpec) -> (Pod, usize) {
+    let mut errors = Vec::new();
+    for attempt in 1..=3 {
+        match containerd.try_run(spec) {
+            Ok(pod) => return (pod, attempt),
+            Err(error) => errors.push(error),
+        }
+    }
+    panic!("three attempts have failed: {errors:#?}");
+}
+
+/// A script that fails an ADD with `words` if the shell `condition` holds, and otherwise is `real`.
+pub fn faulty(real: &Path, label: &str, condition: &str, words: &str) -> PathBuf {
+    let path = Path::new("/var/lib/builds").join(label).join(real.file_name().unwrap());
+    let script = format!(
+        "#!/bin/sh\nif [ \"$CNI_COMMAND\" = ADD ] && {condition}; then\n\
+         echo \"{{\\\"code\\\": 999, \\\"msg\\\": \\\"{words}\\\"}}\"; exit 1\nfi\nexec {real:?}\n"
+    );
+    files::write_program(&path, script);
+    path
+}
+
+pub fn faulty_bridge(condition: &str, words: &str) -> PathBuf {
+    let condition = format!("{REAL_POD} && {condition}");
+    faulty(&Plugins19.path().join("bridge"), "faulty", &condition, words)
+}
+
+/// What `status` says of one plugin.
+pub fn plugin(dir: &StableDir, name: &str) -> Value {
+    let status = dir.json(["status"]);
+    status["plugins"].as_array().unwrap().iter().find(|it| it["name"] == name).unwrap().clone()
+}
+
+/// doctor's finding with this ID as one line, which begins with its severity.
+pub fn finding(dir: &StableDir, id: &str) -> Option<String> {
+    let report = dir.try_run(["doctor", "--json"]).json();
+    let found = report["findings"].as_array().unwrap().iter().find(|it| it["id"] == id)?;
+    Some(["severity", "cause", "remedy"].map(|key| found[key].as_str().unwrap()).join(" | "))
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    parts.iter().for_each(|part| assert!(text.contains(part), "no {part:?} in: {text}"));
+}
+
+/// Gives the node a syslog of its own. The closure returns all that it has got.
+pub fn syslog() -> impl Fn() -> String {
+    sh("mkdir /run/dev; mount -n --rbind /dev /run/dev; mount -n --make-rprivate /run/dev
+        mount -n -t tmpfs dev /dev; ln -s /run/dev/* /dev; rm -f /dev/log /dev/null /dev/shm
+        touch /dev/null; mount -n --bind /run/dev/null /dev/null; mkdir /dev/shm");
+    let (socket, log) = (UnixDatagram::bind("/dev/log").unwrap(), Arc::<Mutex<String>>::default());
+    let (written, mut buffer) = (Arc::clone(&log), [0; 4096]);
+    thread::spawn(move || {
+        while let Ok(length) = socket.recv(&mut buffer) {
+            *written.lock().unwrap() +=
+                &format!("{}\n", String::from_utf8_lossy(&buffer[..length]));
+        }
+    });
+    move || log.lock().unwrap().clone()
+}

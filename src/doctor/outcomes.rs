@@ -1,0 +1,212 @@
+//! Whether real pods start, and whether they get what the running ones have.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use super::facts::Contents;
+use super::finding::some_of;
+use super::{Finding, Id, Node};
+use crate::names::{Generation, PluginName, Time};
+use crate::pods::needs_of;
+use crate::store::{Standing, Table};
+use crate::text;
+use crate::trace::{self, Cause, Ending, Ledger, Outcome, Trouble};
+
+/// The latest thing that happened to the node's plugins or configurations.
+struct Change {
+    time: Time,
+    what: String,
+    place: PathBuf,
+    /// No pod has started on the active builds since.
+    is_untested: bool,
+    remedy: Option<String>,
+}
+
+pub fn failing(node: &Node) -> Vec<Finding> {
+    let Ok(contents) = &node.contents else { return Vec::new() };
+    let Some(trouble) = node.ledger.trouble(Time::now()) else { return Vec::new() };
+    let Trouble { outcomes, stuck, cause } = trouble;
+    let change = last_change(node, contents, cause);
+
+    // One workload may be at fault itself, and so may a further network that one tenant has defined.
+    let is_further = cause.is_some_and(|it| !["", "lo", "eth0"].contains(&&*it.interface));
+    let owners = BTreeSet::from_iter(stuck.iter().map(|it| owner(&it.pod, is_further)));
+    let is_new =
+        |it: &Change| it.is_untested && stuck.first().is_some_and(|first| first.time() >= it.time);
+    let is_outage = owners.len() > 1 || change.as_ref().is_some_and(is_new);
+
+    let failed = Vec::from_iter(outcomes.iter().filter(|it| it.has_failed()));
+    let counted = if is_outage { Vec::from_iter(stuck) } else { failed };
+    let pods = some_of(&Vec::from_iter(BTreeSet::from_iter(counted.iter().map(|it| &it.pod))));
+    let Some(since) = since(&node.ledger, &counted) else { return Vec::new() };
+    let mut text = match is_outage {
+        true => format!("no pod has started since {since}, and these fail: {pods}"),
+        false => {
+            let (count, all) = (counted.len(), text::count(outcomes.len(), "attempt"));
+            let percent = count * 100 / outcomes.len();
+            format!("{count} of {all} to start a pod ({percent}%) failed since {since}: {pods}")
+        }
+    };
+    text.extend(cause.map(|cause| format!("; {cause}")));
+    text.extend(
+        change.iter().map(|it| format!("; the last change was at {}: {}", it.time, it.what)),
+    );
+
+    let change = change.filter(|it| it.is_untested);
+    let remedy = match outcomes.last().map(|it| it.result) {
+        Some(Ending::FellBack) => {
+            Some("wait: pods start on other builds, and cni-shim switches to those".into())
+        }
+        _ => change.as_ref().and_then(|it| it.remedy.clone()),
+    };
+    let remedy = remedy.unwrap_or(
+        "fix what the plugin says; `cni-shim trace show --failed` has its whole error".into(),
+    );
+    let place = change.map_or(node.dir().into(), |it| it.place);
+    vec![Finding::new(Id::PodsFailing, &place, text, remedy).error_if(is_outage)]
+}
+
+/// Whether `pods-failing` already tells why this pod keeps getting new sandboxes.
+pub fn explains(node: &Node, pod: &str) -> bool {
+    node.ledger.outcomes.iter().any(|it| it.pod == pod && it.has_failed())
+}
+
+/// A long outage has more attempts than are kept, but its rows know when they began.
+fn since(ledger: &Ledger, failed: &[&Outcome]) -> Option<Time> {
+    let first = failed.first()?;
+    let is_cut =
+        ledger.outcomes.iter().take_while(|it| it.time_us < first.time_us).all(Outcome::has_failed);
+    let rows = ledger
+        .failures
+        .0
+        .iter()
+        .filter(|it| is_cut && it.pod == first.pod && it.last >= first.time());
+    rows.map(|it| it.first).chain([first.time()]).min()
+}
+
+/// The pod's namespace, or else its workload: Kubernetes ends the names of replicas in five
+/// characters with no vowel.
+fn owner(pod: &str, is_by_namespace: bool) -> &str {
+    let is_generated = |end: &str| {
+        end.len() == 5 && end.chars().all(|c| "bcdfghjklmnpqrstvwxz2456789".contains(c))
+    };
+    let parts = match is_by_namespace {
+        true => pod.split_once('/'),
+        false => pod.rsplit_once('-').filter(|(_, end)| is_generated(end)),
+    };
+    parts.map_or(pod, |(owner, _)| owner)
+}
+
+fn last_change(node: &Node, contents: &Contents, cause: Option<&Cause>) -> Option<Change> {
+    let start = node.ledger.outcomes.iter().rfind(|it| it.result == Ending::Started);
+    let configs =
+        node.needs_in_use().filter(|(_, need)| !need.is_delegate).map(|(_, it)| it.file.clone());
+    let configs =
+        configs.map(|path| (path, "was changed", "undo that change, or correct the file"));
+    let files = node
+        .needs_in_use()
+        .filter(|(_, it)| node.store.top().look(&it.plugin).kind.serves_itself());
+    let files = files.map(|(_, it)| {
+        (
+            node.dir().join(&it.plugin),
+            "was written by an installer",
+            "have that installer bring a build that works",
+        )
+    });
+    let of_files = configs.chain(files).filter_map(|(place, what, remedy)| {
+        let modified = place.metadata().ok()?.modified().ok()?;
+        Some(Change {
+            time: Time::of(modified),
+            what: format!("{} {what}", place.display()),
+            is_untested: start.is_some_and(|start| start.time_us < trace::micros(modified)),
+            remedy: Some(remedy.into()),
+            place,
+        })
+    });
+    let of_builds = change_of_builds(node, contents, cause.and_then(|it| it.plugin.as_ref()));
+    of_files.chain(of_builds).max_by_key(|it| (it.is_untested, it.time))
+}
+
+/// The change that brought the build of `plugin`, if that is unproven, and otherwise the latest.
+fn change_of_builds(
+    node: &Node,
+    contents: &Contents,
+    plugin: Option<&PluginName>,
+) -> Option<Change> {
+    let Contents { state, table, .. } = contents;
+    let digest =
+        |table: &Table, name: &PluginName| table.get(name).map(|row| row.build.digest.clone());
+    let is_new = |name| {
+        digest(table, name).is_some_and(|it| *state.standings.of(name, &it) != Standing::Proven)
+    };
+    // A delegate may fail on what its caller gives it.
+    let mut suspects = Vec::from_iter(plugin.filter(|name| is_new(name)));
+    if suspects.is_empty() {
+        suspects.extend(table.keys().filter(|name| is_new(name) && node.runs(name.as_str())));
+    }
+    let mut brought = node.store.manifest(state.active?).ok()?;
+    let mut way_back: Option<(Generation, Vec<&PluginName>)> = None;
+    let mut manifest = brought.clone();
+    while let Some(parent) = manifest
+        .parent
+        .filter(|it| *it < manifest.number)
+        .and_then(|it| node.store.manifest(it).ok())
+    {
+        let then = parent.layers.resolve();
+        let differs = |name: &&PluginName| {
+            digest(&then, name).is_some_and(|it| Some(it) != digest(table, name))
+        };
+        let changed = Vec::from_iter(suspects.iter().copied().filter(differs));
+        if !changed.is_empty() {
+            (brought, way_back) = (manifest, Some((parent.number, changed)));
+            break;
+        }
+        manifest = parent;
+    }
+    Some(Change {
+        time: brought.created,
+        what: format!("generation {}, {}", brought.number, brought.command),
+        place: node.dir().into(),
+        is_untested: way_back.is_some(),
+        remedy: way_back.map(|(number, names)| {
+            format!(
+                "run `cni-shim rollback {number} --only {}`",
+                text::list(names).replace(' ', "")
+            )
+        }),
+    })
+}
+
+/// A provider has rewritten its file without a plugin that was chained there, or another file wins.
+pub fn chain(node: &Node) -> Vec<Finding> {
+    let Some(file) = node.files.iter().find(|it| it.chosen && it.network.is_ok()) else {
+        return Vec::new();
+    };
+    let mut lost = BTreeMap::<String, BTreeSet<_>>::new();
+    for pod in node.pods.pods.all.iter().filter(|pod| pod.is_running()) {
+        let own = Vec::from_iter(
+            pod.cached.iter().filter(|it| !it.is_delegate && it.pod.ifname == "eth0").cloned(),
+        );
+        for need in
+            needs_of(&own, node.dir(), &node.bin_dirs()).into_iter().filter(|it| !it.is_delegate)
+        {
+            if pod.id.name.is_some()
+                && !node.needs_in_use().any(|(_, now)| now.plugin == need.plugin)
+            {
+                lost.entry(need.plugin).or_default().insert(&pod.id);
+            }
+        }
+    }
+    let finding = |(plugin, pods): (String, BTreeSet<_>)| {
+        let cause = format!(
+            "new pods start without {plugin}, which these have: {}",
+            some_of(&Vec::from_iter(pods))
+        );
+        let remedy = format!(
+            "if they should have it, restart {plugin}'s installer or restore its configuration, and \
+             then restart the pods that began without it; if not, restart these pods"
+        );
+        Finding::new(Id::ChainChanged, &file.path, cause, remedy)
+    };
+    lost.into_iter().map(finding).collect()
+}

@@ -1,0 +1,134 @@
+//! What has become of real pods, in one bounded file that only root can read.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::time::{Duration, Instant, SystemTime};
+use std::{fs, thread};
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::failures::{Cause, Failures};
+use super::probation::Probation;
+use crate::names::{Generation, Time};
+use crate::store::Store;
+use crate::store::disk::{self, At};
+
+const FILE: &str = "pods";
+/// The longest that a call waits for the others, before it goes on unrecorded.
+const PATIENCE: Duration = Duration::from_secs(3);
+const ATTEMPTS_MAX: usize = 256;
+const OUTCOMES_MAX: usize = 128;
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Ledger {
+    /// Those that have neither started nor failed yet.
+    pub attempts: Vec<Attempt>,
+    /// Oldest first. While pods start and nothing changes, none is added.
+    pub outcomes: Vec<Outcome>,
+    pub failures: Failures,
+    pub probation: Probation,
+    /// Syslog has heard of a failed ADD, and not yet of the recovery.
+    pub owes_recovery: bool,
+}
+
+/// One try at setting a pod up. kubelet gives each a new container.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Attempt {
+    pub container: String,
+    pub pod: String,
+    pub began_us: u64,
+    pub generation: Generation,
+    /// That generation was not the active one.
+    pub is_steered: bool,
+    /// Those for which the runtime itself has called.
+    pub interfaces: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Outcome {
+    pub container: String,
+    pub pod: String,
+    pub time_us: u64,
+    /// The one that was active.
+    pub generation: Generation,
+    pub result: Ending,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    Started,
+    /// It started, but not on the active builds.
+    FellBack,
+    Failed,
+}
+
+impl Outcome {
+    pub fn has_failed(&self) -> bool {
+        self.result == Ending::Failed
+    }
+
+    pub fn time(&self) -> Time {
+        Time(self.time_us / 1_000_000)
+    }
+}
+
+impl Ledger {
+    /// Whether a runtime has ever called for a pod.
+    pub fn exists(store: &Store) -> bool {
+        store.path(FILE).exists()
+    }
+
+    /// One that is missing or damaged is empty.
+    pub fn read(store: &Store) -> Result<Self> {
+        let path = store.path(FILE);
+        match fs::read(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Self::default()),
+            bytes => Ok(serde_json::from_slice(&bytes.at("read", &path)?).unwrap_or_default()),
+        }
+    }
+
+    /// Changes the file under its lock. It is not flushed, so that no call waits for the disk.
+    pub fn update<T>(store: &Store, change: impl FnOnce(&mut Self) -> T) -> Result<T> {
+        let [path, staged, lock] = [FILE, "pods.new", "pods-lock"].map(|name| store.path(name));
+        let (lock, start) = (disk::open_or_create(&lock, disk::PRIVATE_FILE)?, Instant::now());
+        while lock.try_lock().is_err() {
+            ensure!(start.elapsed() < PATIENCE, "{} stays locked", path.display());
+            thread::sleep(Duration::from_millis(2));
+        }
+        let mut ledger = Self::read(store)?;
+        let result = change(&mut ledger);
+        ledger.attempts.drain(..ledger.attempts.len().saturating_sub(ATTEMPTS_MAX));
+        ledger.outcomes.drain(..ledger.outcomes.len().saturating_sub(OUTCOMES_MAX));
+
+        let bytes = serde_json::to_vec(&ledger)?;
+        if fs::read(&path).ok().as_ref() != Some(&bytes) {
+            disk::remove(&staged)?;
+            disk::create(&staged, disk::PRIVATE_FILE)?.write_all(&bytes).at("write", &staged)?;
+            disk::rename(&staged, &path)?;
+        }
+        Ok(result)
+    }
+
+    /// Puts a failure on record. Syslog hears of the first of its kind.
+    pub fn add_failure(&mut self, pod: &str, container: &str, cause: Cause) {
+        let (message, is_add) = (format!("pod {pod} fails: {cause}"), cause.verb == "ADD");
+        if self.failures.add(pod, container, cause, Time::now()) {
+            log::error!("{message}");
+            self.owes_recovery |= is_add;
+        }
+    }
+
+    /// Why the attempt with this outcome failed, or a later one of its pod.
+    pub fn cause_of(&self, outcome: &Outcome) -> Option<&Cause> {
+        let mut rows = self.failures.0.iter().filter(|it| it.pod == outcome.pod);
+        rows.rfind(|it| it.cause.verb == "ADD").map(|it| &it.cause)
+    }
+}
+
+/// Microseconds since 1970.
+pub fn micros(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64
+}

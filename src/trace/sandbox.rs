@@ -1,0 +1,146 @@
+//! What the node shows of one attempt: which builds it ran, whether it started, and where it stopped.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use cni_shim_entry::record::Record;
+use cni_shim_entry::sys::Access;
+
+use super::failures::Cause;
+use super::probation::Builds;
+use super::{Span, file};
+use crate::names::{Generation, PluginName};
+use crate::store::{Manifest, Standing, State, Store, Table};
+use crate::{netconf, node, text};
+
+pub const LOOPBACK: &str = "lo";
+
+/// One container, as its records have it.
+pub struct Sandbox<'a> {
+    store: &'a Store,
+    container: &'a str,
+    pub records: Vec<Record>,
+}
+
+impl<'a> Sandbox<'a> {
+    pub fn read(store: &'a Store, container: &'a str) -> Self {
+        let records = store.records(container, Access::Read);
+        let records = records.iter().flat_map(|it| it.iter()).map(|(_, record)| record).collect();
+        Self { store, container, records }
+    }
+
+    pub fn generation(&self) -> Option<Generation> {
+        self.records.last().map(|record| Generation(record.generation))
+    }
+
+    /// Has its ADDs and DELs traced from this Unix time on, or no longer.
+    pub fn set_traced(&self, traced: Option<u64>) {
+        let Ok(records) = self.store.records(self.container, Access::Update) else { return };
+        for (line, record) in records.iter().filter(|(_, it)| it.traced != traced) {
+            let _ = records.write(line, &Record { traced, ..record });
+        }
+    }
+
+    /// The rows of its generation whose entries have served its ADD.
+    pub fn ran(&self) -> Table {
+        let mut table =
+            self.generation().and_then(|it| self.store.table(it).ok()).unwrap_or_default();
+        table.retain(|name, _| {
+            self.records.iter().any(|it| it.passed_at(name.as_str().as_bytes()).is_some())
+        });
+        table
+    }
+
+    /// The builds whose standing its start changes.
+    pub fn proves(&self, state: &State) -> Builds {
+        let builds = self.ran().into_iter().map(|(name, row)| (name, row.build.digest));
+        let is_open =
+            |standing: &Standing| *standing == Standing::Unproven || standing.has_failed_pods();
+        builds.filter(|(name, digest)| is_open(state.standings.of(name, digest))).collect()
+    }
+
+    /// Another generation for a pod that has failed, and the builds of this attempt that it replaces.
+    pub fn alternative(
+        &self,
+        state: &State,
+        proven: &Builds,
+    ) -> Result<Option<(Generation, Builds)>> {
+        let active = self.store.active_layers(state)?;
+        let retained = Vec::from_iter(
+            self.store.retained(state)?.into_iter().flat_map(|it| self.store.manifest(it)),
+        );
+        let retained = Vec::from_iter(&retained);
+        let mut ran =
+            Builds::from_iter(self.ran().into_iter().map(|(name, row)| (name, row.build.digest)));
+        let has = |it: &Manifest, name: &PluginName, digest: &_| {
+            it.layers.top(name).is_none_or(|wish| wish.row.build.digest == *digest)
+        };
+        ran.retain(|name, digest| {
+            active.top(name).is_some_and(|it| it.row.build.digest == *digest)
+        });
+        let mut state = state.clone();
+        let proven = proven.iter().filter(|(name, digest)| ran.get(*name) == Some(digest));
+        proven.for_each(|(name, digest)| state.standings.set(name, digest, Standing::Proven));
+
+        let others =
+            BTreeMap::from_iter(ran.keys().filter_map(|name| {
+                Some((name.clone(), state.alternative(&active, &retained, name)?))
+            }));
+        let Some(other) = others.values().min_by_key(|it| it.number) else { return Ok(None) };
+        ran.retain(|name, digest| others.contains_key(name) && !has(other, name, digest));
+        Ok(Some((other.number, ran)))
+    }
+
+    /// Why its ADD failed.
+    pub fn cause(&self, state: &State) -> Cause {
+        let mut calls = file::recent(self.store, self.container);
+        calls.retain(|call| call.verb == "ADD");
+        let failed = calls.iter().rfind(|call| call.public_error.is_some());
+        let hung = || calls.iter().rfind(|call| call.exit_status.is_none());
+        failed.or_else(hung).map_or_else(|| self.untraced_cause(state, &calls), Cause::of)
+    }
+
+    /// With no plugin's words there is still the last entry that it passed, and what has no entry.
+    fn untraced_cause(&self, state: &State, calls: &[Span]) -> Cause {
+        let mut cause = Cause { verb: "ADD".into(), ..Cause::default() };
+        let foreign = self.foreign_files(state);
+        let record = self.records.iter().rfind(|it| it.interface.as_bytes() != LOOPBACK.as_bytes());
+        let position = |name: &PluginName| record?.passed_at(name.as_str().as_bytes());
+        let last = self.ran().into_iter().filter(|it| position(&it.0).is_some());
+        let last = last.max_by_key(|(name, _)| position(name));
+        let mut error = match (last, calls.is_empty()) {
+            (Some((name, row)), true) => {
+                (cause.plugin, cause.bundle) = (Some(name), Some(row.bundle));
+                cause.sha256 = Some(row.build.digest);
+                String::from("the chain stopped here, and this attempt was not traced")
+            }
+            (Some(_), false) => "no traced call failed".into(),
+            (None, _) => "the chain stopped before its first entry".into(),
+        };
+        if let [first, ..] = &foreign[..] {
+            cause.plugin = cause.plugin.or_else(|| first.parse().ok());
+            error += &format!(
+                "; a foreign file, which cannot be traced, serves {}",
+                text::list(&foreign)
+            );
+        }
+        let interface = record.map(|it| String::from_utf8_lossy(it.interface.as_bytes()).into());
+        Cause {
+            interface: interface.unwrap_or_default(),
+            public_error: error.clone(),
+            error,
+            ..cause
+        }
+    }
+
+    /// The plugins of the node's network that no entry serves.
+    fn foreign_files(&self, state: &State) -> Vec<String> {
+        let (dir, top) = (self.store.dir(), self.store.top());
+        let runtime = node::runtime_using(dir);
+        let files = state.conf_dir(None, runtime.as_ref());
+        let files = files.and_then(|it| netconf::read_dir(&it, dir, runtime.as_ref()).ok());
+        let needs = files.into_iter().flatten().flat_map(|file| file.needs).filter(|it| it.wins);
+        let foreign = needs.filter(|it| it.hidden || top.look(&it.plugin).kind.serves_itself());
+        foreign.map(|need| need.plugin).collect()
+    }
+}
