@@ -58,7 +58,7 @@ bench: lab build
 demo: PLUGINS = native
 demo:
 	scripts/setup-lab.sh $(if $(filter go,$(PLUGINS)),plugins-1.1 plugins-1.9,packages)
-	cargo build --locked --package cni-shim --package cni-shim-plugins
+	cargo build --locked --package cni-shim --package cni-shim-plugins --package cni-shim-lab
 	$(SUDO) lab/node.sh --keep "$(CURDIR)" scripts/demo.sh "$(PLUGINS)"
 
 lab:

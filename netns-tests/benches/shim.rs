@@ -11,7 +11,7 @@ use std::{env, fs, thread};
 
 use cni_shim_lab::measure::{Samples, heading};
 use cni_shim_lab::{
-    Attachment, Caller, Component, Netns, Run, StableDir, cache, files, k3s, node, sh,
+    Attachment, Caller, Component, Netns, Run, StableDir, cache, files, k3s, node, sh, wait_for,
 };
 use serde_json::{Value, json};
 
@@ -30,6 +30,7 @@ fn main() {
     calls(disk.path(), &netns);
     errands(disk.path(), &netns);
     installs(disk.path());
+    real_pods(disk.path(), &netns);
     upgrades(disk.path(), &netns);
 }
 
@@ -70,9 +71,11 @@ fn calls(disk: &Path, netns: &str) {
     for number in 0..LIVE_ATTACHMENTS {
         busy.caller().call("ADD", &config, &pod(usize::MAX - number, netns)).ok();
     }
+    let traced = stable_dir(Component::Shim, &disk.join("traced"), 10);
+    traced.run(["trace", "on", "--for", "1h"]);
     let baseline = baseline().map(|program| stable_dir(program, &disk.join("baseline"), 10));
     // Two copies of a program differ by a few percent, by how they lie in the page cache.
-    let others = [&following, &many, &busy].into_iter().chain(&baseline);
+    let others = [&following, &many, &busy, &traced].into_iter().chain(&baseline);
     for other in others.map(|dir| dir.which("portmap").canonicalize().unwrap()) {
         fs::remove_file(&other).unwrap();
         fs::hard_link(build.canonicalize().unwrap(), other).unwrap();
@@ -87,6 +90,7 @@ fn calls(disk: &Path, netns: &str) {
         ("shim, 1,000 names", many.path()),
         ("shim, following k3s", following.path()),
         ("shim, 2,500 live attachments", busy.path()),
+        ("shim, traced", traced.path()),
     ];
     contenders.extend(baseline.iter().map(|dir| ("baseline, 10 names", dir.path())));
     let mut samples = Vec::from_iter(contenders.iter().map(|_| <[Samples; 3]>::default()));
@@ -140,6 +144,44 @@ fn errands(disk: &Path, netns: &str) {
         println!("| {stale} | {:.2} ms | {:.2} ms |", samples[0].p50(), samples[1].p50());
     }
     fs::remove_dir_all(cache::RUNTIME).unwrap();
+}
+
+/// Calls as a runtime makes them, which entries know by this process's name and by libcni's cache.
+fn real_pods(disk: &Path, netns: &str) {
+    const FAILURES: usize = 10_000;
+    let (dir, config) = (stable_dir(Component::Shim, &disk.join("real"), 10), portmap());
+    let own_name = fs::read("/proc/self/comm").unwrap();
+    // heal would run a `containerd` to ask for its configuration.
+    fs::write("/proc/self/comm", "nomad").unwrap();
+    let direct = Caller::new(dir.which("portmap").parent().unwrap());
+    let mut samples = <[Samples; 3]>::default();
+    for round in 0..ROUNDS / 4 {
+        // Without this file no pod has started, as after a change.
+        let started = dir.path().join(".cni-shim/started");
+        let _ = fs::remove_file(&started);
+        for (index, caller) in [dir.caller(), dir.caller(), direct.clone()].iter().enumerate() {
+            let number = 3 * round + index;
+            samples[index].take(|| caller.call("ADD", &config, &pod(number, netns))).ok();
+            files::write(format!("/var/lib/cni/results/bench-{number:064x}-eth0"), "{}");
+            wait_for("the pod to be seen", || started.exists());
+        }
+    }
+    heading(&format!("A real pod's first ADD, medians of {}", ROUNDS / 4), "When | Time | Ratio");
+    for (name, own) in ["after a change", "once a pod has started", "direct"].iter().zip(&samples) {
+        println!("| {name} | {:.2} ms | {:.3} |", own.p50(), own.p50() / samples[2].p50());
+    }
+
+    let mut broken = config.clone();
+    broken["backend"] = "unknown".into();
+    for number in ROUNDS..ROUNDS + FAILURES {
+        assert!(!dir.caller().call("ADD", &broken, &pod(number, netns)).success());
+        dir.caller().call("DEL", &config, &pod(number, netns)).ok();
+    }
+    fs::write("/proc/self/comm", own_name.trim_ascii_end()).unwrap();
+    let store = dir.path().join(".cni-shim");
+    let [record, held] = ["trace* pods*", "attachments"]
+        .map(|files| sh(format!("cd {store:?}; du -ck {files} | tail -1 | cut -f1")));
+    println!("\n{FAILURES} failures leave {record} KiB, and {held} KiB of records that expire.");
 }
 
 /// A stable directory that serves portmap among `names` names.
