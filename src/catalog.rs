@@ -177,6 +177,11 @@ pub fn is_watched(name: &str) -> bool {
     get(name).is_some_and(|known| known.watched)
 }
 
+/// Whether it adds the networks that a pod asks for. Tenants define those, in no file of the node.
+pub fn adds_pods_networks(name: &str) -> bool {
+    get(name).is_some_and(|plugin| plugin.delegates == Delegates::Multus)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

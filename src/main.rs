@@ -19,6 +19,7 @@ mod idle;
 mod imports;
 mod k3s;
 mod logging;
+mod metrics;
 mod names;
 mod netconf;
 mod node;

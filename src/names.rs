@@ -171,8 +171,15 @@ impl FromStr for Generation {
 pub struct Time(pub u64);
 
 impl Time {
+    pub const NEVER: Self = Self(cni_shim_entry::head::NEVER);
+
     pub fn now() -> Self {
         Self(cni_shim_entry::sys::now())
+    }
+
+    /// "until" this time.
+    pub fn as_end(self) -> String {
+        if self == Self::NEVER { "until `trace off`".into() } else { format!("until {self}") }
     }
 
     pub fn of(time: SystemTime) -> Self {
@@ -182,8 +189,8 @@ impl Time {
 
 impl fmt::Display for Time {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        const END_OF_9999: u64 = 253_402_300_799;
-        let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(self.0.min(END_OF_9999)));
+        let time =
+            SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(self.0.min(Self::NEVER.0)));
         humantime::format_rfc3339_seconds(time.unwrap_or(SystemTime::UNIX_EPOCH)).fmt(formatter)
     }
 }

@@ -75,9 +75,33 @@ impl Secrets {
     }
 }
 
+/// For the words of a plugin whose configuration is unknown. Whatever is in double quotes goes, and
+/// so does each word that mixes letters and digits.
+pub fn hide_possible_values(words: &str) -> String {
+    let hide = |part: &str| {
+        let word = part.trim_end_matches(|c: char| !c.is_alphanumeric());
+        let is_mixed = word.contains(char::is_numeric) && word.contains(char::is_alphabetic);
+        if is_mixed && word.len() >= PART_MIN { part.replace(word, MASK) } else { part.into() }
+    };
+    let parts = words.split('"').enumerate().map(|(index, part)| match index % 2 {
+        0 => part.split_inclusive(|c: char| !c.is_alphanumeric()).map(hide).collect(),
+        _ => String::from(MASK),
+    });
+    Vec::from_iter(parts).join("\"")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_unknown_configurations_values_go_too() {
+        let said = r#"network "lan": key "open sesame", token hunter2: no link eth0"#;
+        assert_eq!(
+            hide_possible_values(said),
+            r#"network "***": key "***", token ***: no link eth0"#
+        );
+    }
 
     #[test]
     fn values_go_and_the_plugins_own_words_stay() {

@@ -44,6 +44,13 @@ pub fn excerpt(text: &str, limit: usize) -> String {
         .map_or_else(|| text.into(), |(end, _)| format!("{}…", &text[..end]))
 }
 
+/// The start and the end of an error, `limit` characters in all. Its cause usually comes last.
+pub fn ends(text: &str, limit: usize) -> String {
+    let text = text.trim();
+    let tail = text.char_indices().nth_back(limit - limit / 4).map_or(0, |(start, _)| start);
+    excerpt(&text[..tail], limit / 4) + &text[text[..tail].trim_end().len()..]
+}
+
 /// A refusal with its indented reasons, as one sentence.
 pub fn one_line(refusal: &str) -> String {
     refusal.replace("\n  ", ": ")
@@ -116,6 +123,12 @@ pub fn columns<const N: usize>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_error_keeps_its_cause() {
+        assert_eq!(ends("no route: timeout", 20), "no route: timeout");
+        assert_eq!(ends("pod é: a long request: timeout", 12), "pod…t: timeout");
+    }
 
     #[test]
     fn hostile_text_stays_on_its_line() {

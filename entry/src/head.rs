@@ -8,8 +8,10 @@ use crate::sys::Access;
 use crate::text::{Fingerprint, Text, decimal, parse_decimal};
 
 pub const WIDTH: usize = 128;
-/// The most seconds for which calls are traced.
+/// The most seconds for which calls are traced, if tracing has an end.
 pub const TRACE_MAX: u64 = 24 * 60 * 60;
+/// The end of tracing that is always on: the last second of the year 9999.
+pub const NEVER: u64 = 253_402_300_799;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Head {
@@ -32,7 +34,7 @@ impl Head {
 
     pub fn is_tracing(&self, now: u64) -> bool {
         let from = self.trace_from.max(self.trace_until.saturating_sub(TRACE_MAX));
-        (from..self.trace_until).contains(&now)
+        (from..self.trace_until).contains(&now) || self.trace_until == NEVER
     }
 
     pub fn decode(line: &[u8]) -> Result<Self, Fault> {

@@ -26,6 +26,7 @@ pub mod record;
 pub mod route;
 pub mod site;
 pub mod started;
+pub mod steering;
 pub mod successor;
 #[allow(unsafe_code)]
 pub mod sys;

@@ -10,8 +10,9 @@ use crate::call::{Call, Verb};
 use crate::layout::ATTACHMENTS;
 use crate::line::{self, ABSENT};
 use crate::site::Site;
+use crate::steering::Steering;
 use crate::sys::{self, Access, Errno, File, Lock};
-use crate::text::{Fingerprint, Text, decimal, fingerprint, parse_decimal};
+use crate::text::{Fingerprint, TAG, Text, decimal, parse_decimal, tag};
 
 pub const WIDTH: usize = 512;
 /// The most interfaces of one container that are recorded.
@@ -22,8 +23,6 @@ pub const DEL_GRACE: u64 = 300;
 pub const SETUP_WINDOW: u64 = 300;
 /// How often a locked file is tried, a millisecond apart, before the call goes on without it.
 const LOCK_TRIES: u32 = 1000;
-/// How many digits of a name's fingerprint are its tag.
-const TAG: usize = 4;
 
 /// One attachment.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,8 +45,8 @@ pub struct Record {
     pub node: Option<Fingerprint>,
     /// The Unix time at which `cni-shim` asked for its ADDs and DELs to be traced.
     pub traced: Option<u64>,
-    /// Its pod had failed on the active builds, so it got another generation.
-    pub is_steered: bool,
+    /// Empty, unless its pod had failed on the active builds.
+    pub steering: Steering,
 }
 
 impl Record {
@@ -67,7 +66,7 @@ impl Record {
             passed: Text::new(),
             node: None,
             traced: None,
-            is_steered: false,
+            steering: Steering::default(),
         }
     }
 
@@ -78,8 +77,7 @@ impl Record {
 
     /// How many other entries had served an ADD of it before `name` did.
     pub fn passed_at(&self, name: &[u8]) -> Option<usize> {
-        let tag = fingerprint(0, name);
-        self.passed.as_bytes().chunks(TAG).position(|known| tag.ends_with(known))
+        self.passed.as_bytes().chunks(TAG).position(|known| known == tag(name))
     }
 
     pub fn is_traced(&self, now: u64) -> bool {
@@ -88,7 +86,7 @@ impl Record {
 
     /// If there is no room for one more tag, all of them become unknown.
     pub fn note_passing(&mut self, name: &[u8]) {
-        if self.passed.push(&fingerprint(0, name)[16 - TAG..]).as_c_str().is_none() {
+        if self.passed.push(tag(name)).as_c_str().is_none() {
             self.passed = Text::new();
         }
     }
@@ -107,8 +105,19 @@ impl Record {
         fn optional<const N: usize>(field: &[u8]) -> Text<N> {
             Text::of(field).filter(|_| field != ABSENT).unwrap_or_default()
         }
-        let [interface, generation, added, deleted, outcome, pod, netns, passed, node, traced] =
-            line::decode(0, line)?;
+        let [
+            interface,
+            generation,
+            added,
+            deleted,
+            outcome,
+            pod,
+            netns,
+            passed,
+            node,
+            traced,
+            steering,
+        ] = line::decode(0, line)?;
         Some(Self {
             interface: Text::of(interface)?,
             generation: parse_decimal(generation)?,
@@ -120,7 +129,7 @@ impl Record {
             passed: optional(passed),
             node: node.try_into().ok(),
             traced: parse_decimal(traced),
-            is_steered: outcome == b"steered",
+            steering: Steering(optional(steering)),
         })
     }
 
@@ -134,19 +143,16 @@ impl Record {
             generation.as_bytes(),
             added.as_bytes(),
             optional(deleted.as_bytes()),
-            match (self.refused, self.is_steered) {
-                (true, _) => b"refused",
-                (false, true) => b"steered",
-                (false, false) => b"served",
-            },
+            if self.refused { b"refused" } else { b"served" },
             optional(self.pod.as_bytes()),
             optional(self.netns.as_bytes()),
             optional(self.passed.as_bytes()),
             self.node.as_ref().map_or(ABSENT, |node| node),
             optional(traced.as_bytes()),
+            optional(self.steering.0.as_bytes()),
         ];
-        // With a very long name and path there is no room for the last three.
-        (0..=3).find_map(|left_out| line::encode(0, fields.get(..fields.len() - left_out)?))
+        // With a very long name and path there is no room for the last four.
+        (0..=4).find_map(|left_out| line::encode(0, fields.get(..fields.len() - left_out)?))
     }
 }
 
@@ -237,11 +243,11 @@ impl Records {
             }
             // Loopback and multus's further networks are part of the same pod's setup.
             if is_live && record.added.abs_diff(other.added) <= SETUP_WINDOW {
-                sibling = Some((other.generation, other.is_steered, other.traced));
+                sibling = Some((other.generation, other.steering, other.traced));
             }
         }
-        if let Some((generation, is_steered, traced)) = sibling {
-            (record.generation, record.is_steered) = (generation, is_steered);
+        if let Some((generation, steering, traced)) = sibling {
+            (record.generation, record.steering) = (generation, steering);
             record.traced = record.traced.or(traced);
         }
         self.write(number, &record)?;

@@ -11,6 +11,7 @@ use crate::layout::{BUILDS, GENERATIONS, TABLE};
 use crate::record::{self, Record, Records, SETUP_WINDOW};
 use crate::site::Site;
 use crate::started::Started;
+use crate::steering::Steering;
 use crate::sys::{self, Access, Errno, File, Lock, Process};
 use crate::table::{self, Row};
 use crate::tally::Tally;
@@ -134,14 +135,16 @@ pub struct Errands {
 #[derive(Clone, Copy)]
 struct Held {
     generation: u64,
-    is_steered: bool,
+    /// The generation for this call's name, if the pod has fallen back from that name's build.
+    steered: Option<u64>,
     is_traced: bool,
 }
 
 impl Held {
-    fn of(record: &Record, call: &Call, now: u64) -> Self {
+    fn of(record: &Record, site: &Site, call: &Call, now: u64) -> Self {
         let is_traced = matches!(call.verb(), Verb::Add | Verb::Del) && record.is_traced(now);
-        Self { generation: record.generation, is_steered: record.is_steered, is_traced }
+        let steered = record.steering.of(site.name().as_bytes());
+        Self { generation: record.generation, steered, is_traced }
     }
 }
 
@@ -152,8 +155,6 @@ pub struct Lookup {
     active: Result<Table, Fault>,
     /// What is on record for the attachment, if that counts for this call.
     held: Option<Held>,
-    /// What `cni-shim` wants on record for a first ADD.
-    followed: Option<Held>,
     is_first_del: bool,
     /// The runtime is sending the DEL again, so it may have failed.
     is_repeated_del: bool,
@@ -186,7 +187,7 @@ impl Lookup {
         let node = watch.as_ref().map(|watch| watch.now);
         let wants_sweep = tally.as_ref().is_some_and(Tally::is_nearly_full);
         let ahead = if wants_sweep { INTERVAL - SWEEP_INTERVAL } else { 0 };
-        let held = record.as_ref().map(|record| Held::of(record, call, now));
+        let held = record.as_ref().map(|record| Held::of(record, site, call, now));
         let note = !call.pod_name().is_empty()
             && match (&record, node) {
                 (None, Some(node)) => Started::read(site).is_none_or(|started| {
@@ -210,19 +211,7 @@ impl Lookup {
             heal: watch.filter(|watch| watch.is_due(now, ahead)),
             tear_down: is_first_del && node.is_some() && record.is_some_and(|it| it.node != node),
         };
-        let followed = None;
-        Self {
-            now,
-            head,
-            active,
-            held,
-            followed,
-            is_first_del,
-            is_repeated_del,
-            node,
-            errands,
-            tally,
-        }
+        Self { now, head, active, held, is_first_del, is_repeated_del, node, errands, tally }
     }
 
     /// The errands, for whoever will run them.
@@ -235,12 +224,9 @@ impl Lookup {
             || self.held.is_some_and(|held| held.is_traced)
     }
 
-    /// Has the pod of a first ADD traced, and gives it the `other` generation if there is one.
-    pub fn follow(&mut self, other: Option<u64>) {
-        let generation = other.or(self.head.map(|head| head.generation));
-        let is_steered = other.is_some();
-        self.followed =
-            generation.map(|generation| Held { generation, is_steered, is_traced: true });
+    /// Records a first ADD, so that its pod is traced and gets the builds of `steering`.
+    pub fn follow(self, site: &mut Site, call: &Call, steering: Steering) {
+        self.record_add(site, call, |it| (it.traced, it.steering) = (Some(self.now), steering));
     }
 
     /// Records the call, which never fails it, and looks the name up.
@@ -248,16 +234,20 @@ impl Lookup {
         if self.is_first_del {
             record::note_del(site, call, self.now);
         }
-        let held = self.held.or_else(|| self.record_add(site, call));
+        let held = self.held.or_else(|| self.record_add(site, call, |_| ()));
         let is_traced = self.held.is_none() && held.is_some_and(|held| held.is_traced);
 
         let name = site.name();
         let active = self.active.as_ref().map_err(|fault| *fault);
         let active = active.and_then(|table| table.pick(name.as_bytes()));
+        // A plugin that must match its daemon follows every change, whatever the pod has.
         let held_table = held
-            .filter(|held| !active.is_ok_and(|active| active.generation == held.generation))
-            .filter(|held| held.is_steered || !active.is_ok_and(|active| active.row.matches_daemon))
-            .and_then(|held| Table::open(site, held.generation).ok());
+            .and_then(|held| match active {
+                Ok(active) if active.generation == held.generation => held.steered,
+                Ok(active) if active.row.matches_daemon => None,
+                _ => held.steered.or(Some(held.generation)),
+            })
+            .and_then(|generation| Table::open(site, generation).ok());
         let held = held_table.as_ref().and_then(|table| table.pick(name.as_bytes()).ok());
         Route {
             active,
@@ -268,20 +258,22 @@ impl Lookup {
         }
     }
 
-    fn record_add(&self, site: &mut Site, call: &Call) -> Option<Held> {
+    fn record_add(
+        &self,
+        site: &mut Site,
+        call: &Call,
+        complete: impl FnOnce(&mut Record),
+    ) -> Option<Held> {
         let tally = self.tally.as_ref().filter(|tally| !tally.is_full())?;
         let mut record = Record::new(call, self.head?.generation, self.now);
         record.node = self.node;
-        if let Some(Held { generation, is_steered, .. }) = self.followed {
-            (record.generation, record.is_steered) = (generation, is_steered);
-            record.traced = Some(self.now);
-        }
+        complete(&mut record);
         record.note_passing(site.name().as_bytes());
         let records = Records::open(site, call.container, Access::Create).ok()?;
         if records.is_new() {
             tally.count_one();
         }
-        Some(Held::of(&records.add(record).ok()?, call, self.now))
+        Some(Held::of(&records.add(record).ok()?, site, call, self.now))
     }
 }
 

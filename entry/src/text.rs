@@ -104,3 +104,12 @@ pub fn hash(seed: u64, bytes: &[u8]) -> u64 {
 }
 
 pub type Fingerprint = [u8; 16];
+
+/// How many digits a [`tag`] has.
+pub const TAG: usize = 4;
+
+/// The end of a name's fingerprint, which stands for the name where there is little room.
+pub fn tag(name: &[u8]) -> [u8; TAG] {
+    let [.., a, b, c, d] = fingerprint(0, name);
+    [a, b, c, d]
+}

@@ -220,7 +220,8 @@ impl Change {
             let generation =
                 kept_generations.iter().find(|it| *reason == Reason::InGeneration(it.id))?;
             let (number, why) = (generation.id, &generation.reason);
-            let is_held = self.snapshot.attachments.iter().any(|it| it.generation == number);
+            let is_held =
+                self.snapshot.attachments.iter().any(|it| it.generations().any(|it| it == number));
             let remedy = match () {
                 () if self.target.state.original == Some(number) => {
                     "only `cni-shim uninstall` removes that generation".into()

@@ -188,6 +188,7 @@ impl fmt::Display for Removal {
 pub enum Tracing {
     /// For this long. Without a time, tracing that is already on keeps its end.
     On(Option<Duration>),
+    Always,
     Off,
 }
 

@@ -75,8 +75,9 @@ pub fn pruning(snapshot: &Snapshot, target: &Target, keep: usize) -> Result<Prun
     let new = target.manifests.iter().map(|(number, manifest)| (*number, Some(manifest)));
     let all = Generations::from_iter(old.chain(new).map(|(n, it)| (n, it.map(|it| &it.layers))));
     let mut holders = BTreeMap::new();
-    let held = snapshot.attachments()?.iter().filter(|it| all.contains_key(&it.generation));
-    for (generation, _) in BTreeSet::from_iter(held.map(|it| (it.generation, &it.container))) {
+    let held = snapshot.attachments()?.iter();
+    let held = held.flat_map(|it| it.generations().map(move |number| (number, &it.container)));
+    for (generation, _) in BTreeSet::from_iter(held.filter(|it| all.contains_key(&it.0))) {
         *holders.entry(generation).or_insert(0) += 1;
     }
     let generations = kept_generations(snapshot, target, &all, &holders, keep);

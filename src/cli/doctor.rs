@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{Context, Exit, Report, output};
-use crate::doctor::{self, Diagnosis, prometheus};
+use crate::doctor::{self, Diagnosis};
 use crate::status::Status;
-use crate::text;
+use crate::{metrics, text};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,21 +15,43 @@ pub struct Args {
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
 
-    /// Print the active versions, findings and attachments in Prometheus's text format
+    /// Print the node's metrics, in Prometheus's text format
     #[arg(long, conflicts_with = "json")]
     prometheus: bool,
+
+    /// Print one line, which begins with the worst finding
+    #[arg(long, conflicts_with_all = ["json", "prometheus"])]
+    brief: bool,
 }
 
 pub fn run(context: &Context, args: Args) -> Result<Exit> {
-    let (store, conf_dir) = (context.store()?, context.conf_dir.as_ref());
+    // A program that shows the one line reads nothing but standard output.
+    let store = context.store().inspect_err(|error| {
+        let _ = args.brief.then(|| output::print(&[output::explain(error)]));
+    });
+    let (store, conf_dir) = (store?, context.conf_dir.as_ref());
     let diagnosis = doctor::diagnose(&store, conf_dir, &args.files);
     if args.prometheus {
         let status = Status::read(&store, conf_dir).ok();
-        output::write(prometheus::render(&diagnosis, status.as_ref()).as_bytes())?;
+        output::write(metrics::render(&store, &diagnosis, status.as_ref()).as_bytes())?;
+    } else if args.brief {
+        output::print(&[brief(&diagnosis)])?;
     } else {
         context.show(&diagnosis)?;
     }
     Ok(if diagnosis.errors > 0 { Exit::Failed } else { Exit::Done })
+}
+
+fn brief(diagnosis: &Diagnosis) -> String {
+    match (&diagnosis.findings[..], diagnosis.unchecked.first()) {
+        ([], None) => "No findings".into(),
+        ([], Some(gap)) => format!("No findings, but not checked: {gap}"),
+        ([worst, others @ ..], _) => {
+            let cause = worst.headline.as_ref().unwrap_or(&worst.cause);
+            let more = (!others.is_empty()).then(|| format!(" (and {} more)", others.len()));
+            format!("{}: {cause}{}", worst.id.as_str(), more.unwrap_or_default())
+        }
+    }
 }
 
 impl Report for Diagnosis {

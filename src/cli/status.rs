@@ -46,7 +46,7 @@ impl Report for Status {
             fact("Pods", attachments(&self.attachments));
             fact("Healing", healing(self));
         }
-        self.tracing_until.iter().for_each(|until| fact("Tracing", format!("until {until}")));
+        self.tracing_until.iter().for_each(|until| fact("Tracing", until.as_end()));
         if !self.retired.is_empty() {
             fact("Kept for DEL", text::list(&self.retired));
         }

@@ -22,9 +22,9 @@ const SPAN_MAX: Duration = Duration::from_secs(head::TRACE_MAX);
 pub enum Command {
     /// Record each call, in the store and to syslog, until the time is up
     On {
-        /// For how long, such as 90s or 2h; 15m unless given, and 24h at most
-        #[arg(long = "for", value_name = "TIME", value_parser = parse_span)]
-        span: Option<Duration>,
+        /// For how long, such as 90s or 24h, or `always`; 15m unless given
+        #[arg(long = "for", value_name = "TIME", value_parser = parse_tracing)]
+        span: Option<Tracing>,
         #[command(flatten)]
         flags: Changing,
     },
@@ -60,7 +60,7 @@ struct Failed {
 pub fn run(context: &Context, command: Command) -> Result<Exit> {
     match command {
         Command::On { span, flags } => {
-            change::run(context, flags.into(), &Request::Trace(Tracing::On(span)))
+            change::run(context, flags.into(), &Request::Trace(span.unwrap_or(Tracing::On(None))))
         }
         Command::Off(flags) => change::run(context, flags.into(), &Request::Trace(Tracing::Off)),
         Command::Show { pod, failed: false } => show(context, pod),
@@ -70,6 +70,10 @@ pub fn run(context: &Context, command: Command) -> Result<Exit> {
             context.show(&Failed { dir: store.dir().into(), failures })
         }
     }
+}
+
+fn parse_tracing(text: &str) -> Result<Tracing> {
+    Ok(if text == "always" { Tracing::Always } else { Tracing::On(Some(parse_span(text)?)) })
 }
 
 pub fn parse_span(text: &str) -> Result<Duration> {
@@ -118,8 +122,9 @@ impl Report for Shown {
     fn lines(&self) -> Vec<String> {
         let mut lines = vec![
             format!("Stable directory: {}", self.dir.display()),
-            self.tracing_until
-                .map_or("Tracing is off".into(), |until| format!("Tracing is on until {until}")),
+            self.tracing_until.map_or("Tracing is off".into(), |until| {
+                format!("Tracing is on {}", until.as_end())
+            }),
         ];
         if self.pod.is_none() && self.timings.is_empty() {
             lines.push("No call is on record".into());

@@ -148,6 +148,9 @@ pub struct Finding {
     pub place: Place,
     pub cause: String,
     pub remedy: String,
+    /// The cause in a few words, where `cause` does not begin with it.
+    #[serde(skip)]
+    pub headline: Option<String>,
 }
 
 impl Finding {
@@ -159,7 +162,7 @@ impl Finding {
         remedy: impl Into<String>,
     ) -> Self {
         let (place, cause, remedy) = (place.into(), cause.into(), remedy.into());
-        Self { severity: Severity::Warning, id, place, cause, remedy }
+        Self { severity: Severity::Warning, id, place, cause, remedy, headline: None }
     }
 
     pub fn error(self) -> Self {

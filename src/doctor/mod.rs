@@ -22,7 +22,6 @@ mod outcomes;
 mod plugins;
 mod pods;
 mod pools;
-pub mod prometheus;
 mod providers;
 mod routed;
 mod runtime;
@@ -34,9 +33,11 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use self::facts::{Contents, Node};
-use self::finding::{Finding, Id, Place, Severity};
+pub use self::finding::Id;
+use self::finding::{Finding, Place, Severity};
 use self::network::Host;
-use crate::pods::{GRACE, Survey, delegated_needs};
+use crate::names::PluginName;
+use crate::pods::{Builds, GRACE, Survey, delegated_needs};
 use crate::store::Store;
 use crate::{netconf, node, trace};
 
@@ -85,6 +86,19 @@ pub struct Diagnosis {
     pub errors: usize,
     pub warnings: usize,
     pub findings: Vec<Finding>,
+    #[serde(skip)]
+    node: Node,
+}
+
+impl Diagnosis {
+    /// A plugin's name for each running pod that has another build of it than the active one.
+    pub fn outdated_builds(&self) -> Vec<PluginName> {
+        let (node, pods) = (&self.node, &self.node.pods.pods.all);
+        let configured = Vec::from_iter(node.needs().map(|(_, need)| need.clone()));
+        let Ok(builds) = Builds::read(&node.store, &configured, pods) else { return Vec::new() };
+        let all = pods.iter().filter(|pod| pod.is_running()).flat_map(|pod| builds.all_of(pod));
+        all.filter(|(_, serving)| serving.is_outdated).map(|(name, _)| name).collect()
+    }
 }
 
 /// Examines the node, and `files` as if they were on it.
@@ -106,7 +120,11 @@ pub fn diagnose(store: &Store, conf_dir: Option<&PathBuf>, files: &[PathBuf]) ->
         dir: shown(store.dir()),
         unchecked: node.unchecked(),
         assumption: node.runtime.as_ref().and_then(|runtime| runtime.assumption.clone()),
-        runtime: node.runtime.filter(|it| it.kind != node::Kind::Unknown).map(|it| it.name),
+        runtime: node
+            .runtime
+            .as_ref()
+            .filter(|it| it.kind != node::Kind::Unknown)
+            .map(|it| it.name.clone()),
         conf_dir: node.conf_dir.as_deref().map(shown),
         configs: node
             .files
@@ -116,13 +134,14 @@ pub fn diagnose(store: &Store, conf_dir: Option<&PathBuf>, files: &[PathBuf]) ->
             .collect(),
         given: node
             .given
-            .into_iter()
+            .iter()
             .filter(|it| !it.needs.is_empty())
-            .map(|it| it.place)
+            .map(|it| it.place.clone())
             .collect(),
         errors,
         warnings: findings.len() - errors,
         findings,
+        node,
     }
 }
 

@@ -9,16 +9,16 @@ use super::{Finding, Id, Node};
 use crate::names::{Generation, PluginName, Time};
 use crate::pods::needs_of;
 use crate::store::{Standing, Table};
-use crate::text;
 use crate::trace::{self, Cause, Ending, Ledger, Outcome, Trouble};
+use crate::{catalog, text};
 
 /// The latest thing that happened to the node's plugins or configurations.
 struct Change {
     time: Time,
     what: String,
     place: PathBuf,
-    /// No pod has started on the active builds since.
-    is_untested: bool,
+    /// Pods have failed since it, and none has shown that it works.
+    is_suspect: bool,
     remedy: Option<String>,
 }
 
@@ -26,16 +26,19 @@ pub fn failing(node: &Node) -> Vec<Finding> {
     let Ok(contents) = &node.contents else { return Vec::new() };
     let Some(trouble) = node.ledger.trouble(Time::now()) else { return Vec::new() };
     let Trouble { outcomes, stuck, cause } = trouble;
-    let change = last_change(node, contents, cause);
-
-    // One workload may be at fault itself, and so may a further network that one tenant has defined.
-    let is_further = cause.is_some_and(|it| !["", "lo", "eth0"].contains(&&*it.interface));
-    let owners = BTreeSet::from_iter(stuck.iter().map(|it| owner(&it.pod, is_further)));
-    let is_new =
-        |it: &Change| it.is_untested && stuck.first().is_some_and(|first| first.time() >= it.time);
-    let is_outage = owners.len() > 1 || change.as_ref().is_some_and(is_new);
-
     let failed = Vec::from_iter(outcomes.iter().filter(|it| it.has_failed()));
+    let change = last_change(node, contents, cause, &failed);
+
+    // One workload may be at fault itself, and so may a network that one tenant has defined.
+    let is_tenants = cause.is_some_and(|it| {
+        !["", "lo", "eth0"].contains(&&*it.interface)
+            || it.plugin.as_ref().is_some_and(|it| catalog::adds_pods_networks(it.as_str()))
+    });
+    let owners = BTreeSet::from_iter(stuck.iter().map(|it| owner(&it.pod, is_tenants)));
+    // After a rollback the pods may be gone, and then nothing would ever show that it has worked.
+    let is_outage = stuck.last().is_some_and(|it| Some(it.generation) == contents.state.active)
+        && (owners.len() > 1 || change.as_ref().is_some_and(|it| it.is_suspect));
+
     let counted = if is_outage { Vec::from_iter(stuck) } else { failed };
     let pods = some_of(&Vec::from_iter(BTreeSet::from_iter(counted.iter().map(|it| &it.pod))));
     let Some(since) = since(&node.ledger, &counted) else { return Vec::new() };
@@ -52,7 +55,7 @@ pub fn failing(node: &Node) -> Vec<Finding> {
         change.iter().map(|it| format!("; the last change was at {}: {}", it.time, it.what)),
     );
 
-    let change = change.filter(|it| it.is_untested);
+    let change = change.filter(|it| it.is_suspect);
     let remedy = match outcomes.last().map(|it| it.result) {
         Some(Ending::FellBack) => {
             Some("wait: pods start on other builds, and cni-shim switches to those".into())
@@ -63,7 +66,17 @@ pub fn failing(node: &Node) -> Vec<Finding> {
         "fix what the plugin says; `cni-shim trace show --failed` has its whole error".into(),
     );
     let place = change.map_or(node.dir().into(), |it| it.place);
-    vec![Finding::new(Id::PodsFailing, &place, text, remedy).error_if(is_outage)]
+    let finding = Finding::new(Id::PodsFailing, &place, text, remedy).error_if(is_outage);
+    vec![Finding { headline: cause.map(headline), ..finding }]
+}
+
+/// The plugin, and the end of its words, where an error that has been passed on has its cause.
+fn headline(Cause { plugin, public_error: words, .. }: &Cause) -> String {
+    const WORDS_MAX: usize = 48;
+    let ends = || words.match_indices(": ").map(|(at, _)| &words[at + 2..]);
+    let fitting = [words.as_str()].into_iter().chain(ends()).find(|it| it.len() <= WORDS_MAX);
+    let end = fitting.or(ends().last()).unwrap_or(words);
+    plugin.as_ref().map_or(end.into(), |plugin| format!("{plugin}: {end}"))
 }
 
 /// Whether `pods-failing` already tells why this pod keeps getting new sandboxes.
@@ -84,21 +97,29 @@ fn since(ledger: &Ledger, failed: &[&Outcome]) -> Option<Time> {
     rows.map(|it| it.first).chain([first.time()]).min()
 }
 
-/// The pod's namespace, or else its workload: Kubernetes ends the names of replicas in five
-/// characters with no vowel.
+/// The pod's namespace, or else its workload. Kubernetes ends the names of replicas in numbers, and
+/// in hashes that have no vowel.
 fn owner(pod: &str, is_by_namespace: bool) -> &str {
     let is_generated = |end: &str| {
-        end.len() == 5 && end.chars().all(|c| "bcdfghjklmnpqrstvwxz2456789".contains(c))
+        end.chars().all(|c| c.is_ascii_digit())
+            || end.len() >= 5 && end.chars().all(|c| "bcdfghjklmnpqrstvwxz2456789".contains(c))
     };
-    let parts = match is_by_namespace {
-        true => pod.split_once('/'),
-        false => pod.rsplit_once('-').filter(|(_, end)| is_generated(end)),
-    };
-    parts.map_or(pod, |(owner, _)| owner)
+    match (pod.split_once('/'), pod.rsplit_once('-')) {
+        (Some((namespace, _)), _) if is_by_namespace => namespace,
+        (_, Some((rest, end))) if is_generated(end) => owner(rest, false),
+        _ => pod,
+    }
 }
 
-fn last_change(node: &Node, contents: &Contents, cause: Option<&Cause>) -> Option<Change> {
-    let start = node.ledger.outcomes.iter().rfind(|it| it.result == Ending::Started);
+fn last_change(
+    node: &Node,
+    contents: &Contents,
+    cause: Option<&Cause>,
+    failed: &[&Outcome],
+) -> Option<Change> {
+    let outcomes = &node.ledger.outcomes;
+    let start = outcomes.iter().rposition(|it| it.result == Ending::Started);
+    let between = start.and_then(|at| Some(outcomes[at].time_us..outcomes.get(at + 1)?.time_us));
     let configs =
         node.needs_in_use().filter(|(_, need)| !need.is_delegate).map(|(_, it)| it.file.clone());
     let configs =
@@ -118,20 +139,22 @@ fn last_change(node: &Node, contents: &Contents, cause: Option<&Cause>) -> Optio
         Some(Change {
             time: Time::of(modified),
             what: format!("{} {what}", place.display()),
-            is_untested: start.is_some_and(|start| start.time_us < trace::micros(modified)),
+            is_suspect: between.as_ref().is_some_and(|it| it.contains(&trace::micros(modified))),
             remedy: Some(remedy.into()),
             place,
         })
     });
-    let of_builds = change_of_builds(node, contents, cause.and_then(|it| it.plugin.as_ref()));
-    of_files.chain(of_builds).max_by_key(|it| (it.is_untested, it.time))
+    let of_builds =
+        change_of_builds(node, contents, cause.and_then(|it| it.plugin.as_ref()), failed);
+    of_files.chain(of_builds).max_by_key(|it| (it.is_suspect, it.time))
 }
 
-/// The change that brought the build of `plugin`, if that is unproven, and otherwise the latest.
+/// The change that brought an unproven build on which pods have `failed`, and otherwise the latest.
 fn change_of_builds(
     node: &Node,
     contents: &Contents,
     plugin: Option<&PluginName>,
+    failed: &[&Outcome],
 ) -> Option<Change> {
     let Contents { state, table, .. } = contents;
     let digest =
@@ -139,10 +162,11 @@ fn change_of_builds(
     let is_new = |name| {
         digest(table, name).is_some_and(|it| *state.standings.of(name, &it) != Standing::Proven)
     };
-    // A delegate may fail on what its caller gives it.
-    let mut suspects = Vec::from_iter(plugin.filter(|name| is_new(name)));
-    if suspects.is_empty() {
-        suspects.extend(table.keys().filter(|name| is_new(name) && node.runs(name.as_str())));
+    let mut suspects = BTreeSet::from_iter(failed.iter().flat_map(|it| &it.unproven));
+    suspects.retain(|name| is_new(name));
+    // If that plugin's build is not new, it may fail on what a new one gives it.
+    if let Some(plugin) = plugin.filter(|it| suspects.contains(it)) {
+        suspects = [plugin].into();
     }
     let mut brought = node.store.manifest(state.active?).ok()?;
     let mut way_back: Option<(Generation, Vec<&PluginName>)> = None;
@@ -167,7 +191,7 @@ fn change_of_builds(
         time: brought.created,
         what: format!("generation {}, {}", brought.number, brought.command),
         place: node.dir().into(),
-        is_untested: way_back.is_some(),
+        is_suspect: way_back.is_some(),
         remedy: way_back.map(|(number, names)| {
             format!(
                 "run `cni-shim rollback {number} --only {}`",

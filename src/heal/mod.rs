@@ -26,6 +26,7 @@ mod restore;
 mod run;
 mod stand_in;
 mod table;
+mod totals;
 mod turn;
 mod unhook;
 
@@ -33,3 +34,4 @@ pub use self::occasion::{run, step_back};
 pub use self::options::{Occasion, Options};
 pub use self::report::{Outcome, Report};
 pub use self::run::retire_native_table;
+pub use self::totals::Totals;

@@ -12,6 +12,7 @@ use super::options::{Occasion, Options};
 use super::plugins::Setting;
 use super::report::{Item, Outcome, Report};
 use super::run::{lock, repair_pods};
+use super::totals::Totals;
 use crate::names::Time;
 use crate::pods::{Pod, Pods, State};
 use crate::store::last_heal::{LastHeal, Repairs};
@@ -23,6 +24,11 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const LIFETIME_SECONDS: u32 = 600;
 
 pub fn run(options: &Options, occasion: &Occasion) -> Result<Report> {
+    let run = || run_uncounted(options, occasion);
+    if options.dry_run { run() } else { Totals::count(options.store, run) }
+}
+
+fn run_uncounted(options: &Options, occasion: &Occasion) -> Result<Report> {
     let (store, is_root) = (options.store, geteuid().is_root());
     let is_runtimes = occasion.caller.is_some_and(node::is_runtime);
     let repairs_pods = match occasion.caller {
@@ -53,10 +59,10 @@ pub fn run(options: &Options, occasion: &Occasion) -> Result<Report> {
         left.for_each(|item| log::warn!("heal: {item}"));
     }
     if !options.dry_run && store.root().exists() {
-        sweep(options, &pods);
         if let Err(error) = trace::conclude(store, occasion.own_path) {
             log::warn!("cannot act on what pods have shown: {error:#}");
         }
+        sweep(options, &pods);
         let graces = pods.all.iter().filter(|pod| pod.state == State::Dead && pod.holds_anything());
         let next = graces.filter_map(|pod| pod.grace_left(options.grace)).min();
         watch::note(store, None, Some(next.unwrap_or(Duration::MAX)));

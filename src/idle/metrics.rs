@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use super::Refusals;
 use super::http::{self, Response};
 use super::runner::{Finished, Runner};
-use crate::doctor::prometheus::Page;
+use crate::metrics::Page;
 use crate::names::Time;
 
 /// The pause after a run of doctor is this many times its processor time, within the two bounds.
@@ -26,13 +26,12 @@ pub struct Metrics {
     /// When doctor is to run next.
     pub due: Instant,
     refusals: Option<Refusals>,
-    /// doctor's gauges, and when it gave them.
-    gauges: Option<(String, Instant)>,
+    /// The page, and when doctor gave it.
     served: Arc<Mutex<Option<(Response, Instant)>>>,
 }
 
 impl Metrics {
-    /// Starts the server. It has nothing to serve until [`Self::refresh`] and [`Self::publish`].
+    /// Starts the server. It has nothing to serve until [`Self::refresh`].
     pub fn start(address: SocketAddr, root: &Path, say: fn(&str)) -> Result<Self> {
         let listener = TcpListener::bind(address).with_context(|| {
             format!("cannot listen on {address} (give --metrics a free port of this node)")
@@ -50,12 +49,18 @@ impl Metrics {
             _ => Response::unavailable("doctor has given no recent result; see this process's log"),
         };
         http::start(listener, latest).context("cannot start the metrics server")?;
-        Ok(Self { url, due: Instant::now(), refusals: refusals.ok(), gauges: None, served })
+        Ok(Self { url, due: Instant::now(), refusals: refusals.ok(), served })
     }
 
-    /// Runs doctor.
+    /// Runs doctor, and from then on serves its result.
     pub fn refresh(&mut self, runner: &mut Runner) -> Result<()> {
-        self.gauges = None;
+        let page = self.page(runner);
+        let served = page.as_ref().ok().map(|page| (Response::page(page), Instant::now()));
+        *self.served.lock().unwrap_or_else(PoisonError::into_inner) = served;
+        page.map(drop)
+    }
+
+    fn page(&mut self, runner: &mut Runner) -> Result<String> {
         let result = runner.run(&["doctor", "--prometheus"]);
         let cpu = result.as_ref().map_or(Duration::ZERO, |finished| finished.cpu);
         self.due = Instant::now() + (cpu * PAUSE_FACTOR).clamp(PAUSE_MIN, PAUSE_MAX);
@@ -65,21 +70,10 @@ impl Metrics {
         let mut page = Page::default();
         page.gauge("checked_timestamp_seconds", "When doctor last ran.");
         page.sample(&[], Time::now().0);
-        self.gauges = Some((stdout + &page.into_text(), Instant::now()));
-        Ok(())
-    }
-
-    /// From now on, serves doctor's last result and the `counters`.
-    pub fn publish(&self, mut counters: Page) {
         if let Some(Ok(count)) = self.refusals.as_ref().map(Refusals::count) {
-            counters.counter("changes_refused_total", "Changes that were refused or failed.");
-            counters.sample(&[], count);
+            page.counter("changes_refused_total", "Changes that were refused or failed.");
+            page.sample(&[], count);
         }
-        let counters = counters.into_text();
-        let page = |(gauges, since): &(String, Instant)| {
-            (Response::page(&format!("{gauges}{counters}")), *since)
-        };
-        *self.served.lock().unwrap_or_else(PoisonError::into_inner) =
-            self.gauges.as_ref().map(page);
+        Ok(stdout + &page.into_text())
     }
 }

@@ -21,7 +21,6 @@ use self::healer::Healer;
 use self::metrics::Metrics;
 pub use self::refusals::Refusals;
 use self::runner::Runner;
-use crate::doctor::prometheus::Page;
 use crate::store::disk;
 
 pub struct Settings {
@@ -77,11 +76,6 @@ pub fn run(settings: Settings, say: fn(&str)) -> Result<()> {
             say(&format!("error: {error:#}"));
         }
         metrics = metrics.or_else(|| start(settings.metrics?).ok());
-        if let Some(metrics) = &metrics {
-            let mut counters = Page::default();
-            healer.iter().for_each(|healer| healer.describe(&mut counters));
-            metrics.publish(counters);
-        }
     }
     Ok(())
 }

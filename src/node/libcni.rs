@@ -103,6 +103,12 @@ pub fn interfaces_of(containers: &BTreeSet<&str>) -> BTreeMap<String, BTreeMap<S
     found
 }
 
+/// Whether the result in a cache's file has an address. No runtime starts a pod without one.
+pub fn has_address(path: &Path) -> bool {
+    let json = Content::read(path).ok().and_then(|content| content.json).unwrap_or_default();
+    Outcome::of_result(&json["result"]).is_ok_and(|outcome| !outcome.ips.is_empty())
+}
+
 /// The files of pods whose namespace exists, and a batch of the others. The runtimes' come first.
 pub fn all() -> Vec<Cached> {
     Reader::default().read(&[], &Path::exists).files

@@ -36,7 +36,7 @@ impl<'a> Builds<'a> {
     pub fn read(store: &'a Store, configured: &'a [Need], pods: &[Pod]) -> Result<Self> {
         let state = store.state()?;
         let mut tables = BTreeMap::from_iter(state.active.zip(Some(store.active_table(&state)?)));
-        for number in pods.iter().filter_map(Pod::generation) {
+        for number in pods.iter().filter_map(Pod::routing).flat_map(|it| it.generations()) {
             if !tables.contains_key(&number)
                 && let Ok(table) = store.table(number)
             {
@@ -76,8 +76,11 @@ impl<'a> Builds<'a> {
             Some((&bundle.id, bundle.builds.get(name)?, None))
         };
         let from_table = || {
-            let tied = active.filter(|(_, row)| row.matches_daemon);
-            let (generation, row) = tied.or(row(pod.generation())).or(active)?;
+            let steered = pod.routing().and_then(|it| it.steering.of(name.as_str().as_bytes()));
+            let own = steered.map(Generation).or(pod.generation());
+            let tied =
+                active.filter(|(_, row)| row.matches_daemon && pod.generation() != self.active);
+            let (generation, row) = tied.or(row(own)).or(active)?;
             Some((&row.bundle, &row.build, generation))
         };
         let (bundle, build, generation) = from_bundle().or_else(from_table)?;

@@ -127,10 +127,14 @@ impl Pod {
         self.records.iter().map(|it| it.added).min()
     }
 
-    /// The generation that its DEL will get, if a record still decides that.
-    pub fn generation(&self) -> Option<Generation> {
+    /// The record that decides which builds get its DEL, if one still does.
+    pub fn routing(&self) -> Option<&Attachment> {
         let current = self.main_records().filter(|it| !it.has_expired() || !self.cached.is_empty());
-        current.max_by_key(|it| (it.is_live(), std::cmp::Reverse(it.added))).map(|it| it.generation)
+        current.max_by_key(|it| (it.is_live(), std::cmp::Reverse(it.added)))
+    }
+
+    pub fn generation(&self) -> Option<Generation> {
+        self.routing().map(|it| it.generation)
     }
 
     /// Whether something was written about it in this boot, and within `grace` of now. The clock

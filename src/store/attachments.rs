@@ -7,6 +7,7 @@ use anyhow::Result;
 use cni_shim_entry::call::Call;
 use cni_shim_entry::layout::ATTACHMENTS;
 use cni_shim_entry::record::{DEL_GRACE, Record, Records};
+use cni_shim_entry::steering::Steering;
 use cni_shim_entry::sys::{Access, Errno, File};
 use cni_shim_entry::tally;
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -25,6 +26,8 @@ pub struct Attachment {
     pub pod: Option<String>,
     pub netns: Option<String>,
     pub generation: Generation,
+    #[serde(skip)]
+    pub steering: Steering,
     pub added: Time,
     /// The time of its first DEL. It holds its generation for five minutes more.
     pub deleted: Option<Time>,
@@ -52,11 +55,17 @@ impl Attachment {
             pod: text(record.pod.as_bytes()),
             netns: text(record.netns.as_bytes()),
             generation: Generation(record.generation),
+            steering: record.steering,
             added: Time(record.added),
             deleted: record.deleted.map(Time),
             refused: record.refused,
             locked,
         }
+    }
+
+    /// Its own generation, and those to which it has fallen back.
+    pub fn generations(&self) -> impl Iterator<Item = Generation> {
+        self.steering.generations().map(Generation).chain([self.generation])
     }
 
     pub fn is_live(&self) -> bool {
@@ -134,7 +143,8 @@ impl Store {
     pub fn move_attachment(&self, attachment: &Attachment, generation: Generation) -> Result<()> {
         let moved = self.records(&attachment.container, Access::Update).and_then(|records| {
             records.find(attachment.interface.as_bytes()).map_or(Ok(()), |(line, record)| {
-                records.write(line, &Record { generation: generation.0, ..record })
+                let (generation, steering) = (generation.0, Steering::default());
+                records.write(line, &Record { generation, steering, ..record })
             })
         });
         match moved {

@@ -50,6 +50,15 @@ struct Remembered {
 }
 
 impl Standing {
+    pub fn as_str(&self) -> &'static str {
+        match self {
+            Self::Untried { .. } => "untried",
+            Self::Unproven => "unproven",
+            Self::Proven => "proven",
+            Self::Rejected { .. } => "rejected",
+        }
+    }
+
     pub fn is_untried(&self) -> bool {
         matches!(self, Self::Untried { .. })
     }
@@ -75,8 +84,14 @@ impl Standing {
 
 impl Standings {
     pub fn of(&self, name: &PluginName, digest: &Digest) -> &Standing {
-        let found = self.0.get(name).into_iter().flatten().find(|it| it.sha256 == *digest);
-        found.map_or(&Standing::Unproven, |it| &it.standing)
+        self.all_of(name).find(|it| it.0 == digest).map_or(&Standing::Unproven, |it| it.1)
+    }
+
+    pub fn all_of(
+        &self,
+        name: &PluginName,
+    ) -> impl Iterator<Item = (&Digest, &Standing)> + use<'_> {
+        self.0.get(name).into_iter().flatten().map(|it| (&it.sha256, &it.standing))
     }
 
     /// The fault of a file that has several names, as k3s's has, under any of them.

@@ -151,7 +151,7 @@ impl State {
 
     pub fn describe_tracing(&self, now: Time) -> String {
         self.tracing_until(now)
-            .map_or("tracing is off".into(), |end| format!("tracing is on until {end}"))
+            .map_or("tracing is off".into(), |end| format!("tracing is on {}", end.as_end()))
     }
 
     pub(super) fn head(&self) -> Head {

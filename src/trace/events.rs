@@ -1,9 +1,9 @@
 //! Follows real pods from their first ADD until they have started or failed.
 //!
-//! A pod has started once libcni's cache has its result. It has failed if its DEL comes first.
+//! A pod has started once libcni's cache has its address. It has failed if its DEL comes first.
 //! Entries report both calls here, but only while the [`Started`] file does not vouch for the node.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
@@ -17,14 +17,16 @@ use cni_shim_entry::record::SETUP_WINDOW;
 use cni_shim_entry::route::Lookup;
 use cni_shim_entry::site::Site;
 use cni_shim_entry::started::Started;
+use cni_shim_entry::steering::Steering;
 use cni_shim_entry::text::Text;
 
+use super::health::WINDOW;
 use super::ledger::{Attempt, Ending, Ledger, Outcome, micros};
-use super::probation::{Builds, Retry};
-use super::sandbox::{LOOPBACK, Sandbox};
+use super::probation::{Builds, Setback};
+use super::sandbox::{Sandbox, proof_of_start};
 use crate::names::{Generation, Time};
 use crate::node::libcni;
-use crate::store::{State, Store, disk};
+use crate::store::{Standing, State, Store, disk};
 use crate::{text, watch};
 
 /// Kubernetes allows 63 characters for a namespace, and 253 for a name.
@@ -46,10 +48,13 @@ pub fn note(store: &Store, site: &mut Site, call: &Call) -> Result<()> {
     let pod = text::excerpt(&format!("{namespace}/{name}"), POD_MAX);
     update(store, |events| match call.verb() {
         Verb::Add => {
-            let mut lookup = Lookup::begin(site, call);
-            let other = events.ledger.probation.steer(&pod, events.active);
-            lookup.follow(other.filter(|it| store.table(*it).is_ok()).map(|it| it.0));
-            lookup.settle(site, call);
+            let mut steering = Steering::default();
+            for (name, generation) in events.ledger.probation.steer(&pod, events.active) {
+                if store.table(generation).is_ok() {
+                    steering.add(name.as_str().as_bytes(), generation.0);
+                }
+            }
+            Lookup::begin(site, call).follow(site, call, steering);
             events.added(&pod, &container, &interface);
         }
         _ => events.deleted(&pod, &container),
@@ -84,42 +89,59 @@ fn take_started(ledger: &mut Ledger) -> Vec<(Attempt, PathBuf)> {
     let file_of = |attempt: &Attempt| {
         let files = cached.get(&attempt.container)?;
         attempt.interfaces.iter().all(|it| files.contains_key(it)).then_some(())?;
-        main_file(files).cloned()
+        proof_of_start(files).cloned()
     };
     let started = ledger.attempts.extract_if(.., |attempt| file_of(attempt).is_some());
     started.filter_map(|attempt| file_of(&attempt).map(|file| (attempt, file))).collect()
 }
 
-fn main_file(files: &BTreeMap<String, PathBuf>) -> Option<&PathBuf> {
-    files.iter().find(|(interface, _)| *interface != LOOPBACK).map(|(_, file)| file)
-}
-
 impl Attempt {
     fn into_start(self, generation: Generation, time_us: u64) -> Outcome {
-        let result = if self.is_steered { Ending::FellBack } else { Ending::Started };
-        Outcome { container: self.container, pod: self.pod, time_us, generation, result }
+        let result = Ending::of_start(self.is_steered);
+        let Self { container, pod, .. } = self;
+        Outcome { container, pod, time_us, generation, result, unproven: BTreeSet::new() }
     }
 }
 
 impl Events<'_> {
     /// Proves the builds of the pods that run, since most of those started with nobody looking.
-    pub fn prove_running(&mut self) -> Builds {
+    /// It also counts those pods.
+    pub fn survey(&mut self) {
         let containers = disk::list(&self.store.path(ATTACHMENTS)).unwrap_or_default();
-        let cached =
-            libcni::interfaces_of(&containers.iter().filter_map(|it| it.to_str()).collect());
-        let (manifest, mut proven) = (self.store.manifest(self.active), Builds::new());
-        // A pod that is older than its generation was moved there, and has not run its builds.
-        let since = manifest.map_or(u64::MAX, |it| it.created.0);
-        for (container, _) in cached.iter().filter(|(_, files)| main_file(files).is_some()) {
+        let containers = BTreeSet::from_iter(containers.iter().filter_map(|it| it.to_str()));
+        let cached = libcni::interfaces_of(&containers);
+        let Ok(manifest) = self.store.manifest(self.active) else { return };
+        let mut unproven = manifest.layers.resolve();
+        unproven.retain(|name, row| {
+            *self.state.standings.of(name, &row.build.digest) == Standing::Unproven
+        });
+
+        self.ledger.counts.keep_only(&containers);
+        let mut proven = Builds::new();
+        for container in containers {
+            let is_counted = self.ledger.counts.has(container);
+            if is_counted && !cached.contains_key(container) {
+                continue;
+            }
             let sandbox = Sandbox::read(self.store, container);
-            if sandbox.records.iter().all(|it| {
-                it.generation == self.active.0 && it.added > since && it.deleted.is_none()
-            }) {
+            let has_started = || cached.get(container).and_then(proof_of_start).is_some();
+            let is_gone = sandbox.records.iter().all(|it| it.deleted.is_some() && !it.refused);
+            let is_pod = sandbox.records.iter().any(|it| !it.pod.as_bytes().is_empty());
+            if !is_counted && is_pod && (is_gone || has_started()) {
+                self.ledger.counts.add_setup(container, Ending::of_start(sandbox.is_steered()));
+            }
+            // A pod that is older than its generation was moved there, and has not run its builds.
+            let is_current = sandbox.records.iter().all(|it| {
+                it.generation == self.active.0
+                    && it.added > manifest.created.0
+                    && it.deleted.is_none()
+            });
+            let is_news = unproven.keys().any(|it| !proven.contains_key(it) && sandbox.has_run(it));
+            if is_current && is_news && has_started() {
                 proven.extend(sandbox.proves(&self.state));
             }
         }
         self.ledger.probation.prove(&proven);
-        proven
     }
 
     fn added(&mut self, pod: &str, container: &str, interface: &str) {
@@ -144,7 +166,7 @@ impl Events<'_> {
                 .iter()
                 .all(|it| it.deleted.is_none() && now.abs_diff(it.added) <= SETUP_WINDOW)
                 && !is_known
-                && libcni::interfaces_of(&[container].into()).values().find_map(main_file).is_none()
+                && proof_of_start(&sandbox.cached()).is_none()
         };
         let failed =
             pending.or_else(|| self.attempt(pod, &sandbox, container).filter(|_| is_new()));
@@ -165,23 +187,26 @@ impl Events<'_> {
             pod: pod.into(),
             began_us: record.added.saturating_mul(1_000_000),
             generation: Generation(record.generation),
-            is_steered: record.is_steered,
+            is_steered: sandbox.is_steered(),
             interfaces: Default::default(),
         })
     }
 
     fn settle(&mut self) {
+        self.ledger.probation.forget_before(self.now_us.saturating_sub(WINDOW * 1_000_000));
         for (attempt, file) in take_started(self.ledger) {
             let (sandbox, pod) = (Sandbox::read(self.store, &attempt.container), &attempt.pod);
             let is_unmoved = sandbox.generation() == Some(attempt.generation);
             let proven = if is_unmoved { sandbox.proves(&self.state) } else { Builds::new() };
             self.ledger.probation.started(pod, attempt.is_steered, &proven, self.now_us);
-            self.ledger.outcomes.push(attempt.clone().into_start(self.active, self.now_us));
+            self.end(attempt.clone().into_start(self.active, self.now_us));
 
             if !attempt.is_steered && std::mem::take(&mut self.ledger.owes_recovery) {
                 log::info!("pods start again: {pod} has started");
             }
-            if !attempt.is_steered && is_unmoved && !self.ledger.needs_tracing(Time::now()) {
+            let is_settled = !self.ledger.needs_tracing(Time::now())
+                && !self.ledger.probation.awaits_retry(self.active);
+            if !attempt.is_steered && is_unmoved && is_settled {
                 self.vouch(&sandbox, &attempt.container, file.as_os_str().as_bytes());
             }
         }
@@ -207,31 +232,39 @@ impl Events<'_> {
             // What stops pods may be something that heal can repair, such as leaked addresses.
             watch::note(self.store, None, Some(Duration::ZERO));
         }
-        let cause = sandbox.cause(&self.state);
-        let words = cause.traced.then(|| cause.to_string());
-        self.ledger.add_failure(&pod, &container, cause);
-
-        let is_late =
-            self.ledger.outcomes.iter().rfind(|it| it.pod == pod).is_some_and(Outcome::has_failed);
-        let alternative =
-            |events: &Self, proven| sandbox.alternative(&events.state, &proven).ok().flatten();
-        if is_steered {
-            self.ledger.probation.failed_on_other(&pod);
-        } else if alternative(self, Builds::new()).is_some()
-            && let proven = self.prove_running()
-            && let Some((other, suspects)) = alternative(self, proven)
-        {
-            let (pod, failed_on) = (pod.clone(), self.active);
-            let retry = Retry { pod, failed_on, other, suspects, began_us, words, is_late };
-            self.ledger.probation.failed_on_active(retry);
+        let (cause, mut unproven) = (sandbox.cause(&self.state), sandbox.proves(&self.state));
+        if !unproven.is_empty() {
+            self.survey();
         }
-        let (time_us, generation) = (self.now_us, self.active);
-        self.ledger.outcomes.push(Outcome {
-            container,
-            pod,
-            time_us,
-            generation,
-            result: Ending::Failed,
+        let earlier =
+            self.ledger.outcomes.iter().rfind(|it| it.pod == pod).filter(|it| it.has_failed());
+        // A pod that failed in the same way before a build came says nothing about that build.
+        let is_same = |it: &&Outcome| {
+            self.ledger.cause_of(it).is_some_and(|it| it.says_the_same(&cause, &pod))
+        };
+        if let Some(earlier) = earlier.filter(is_same) {
+            unproven.retain(|name, _| earlier.unproven.contains(name));
+        }
+        self.ledger.probation.failed(Setback {
+            pod: pod.clone(),
+            active: self.active,
+            began_us,
+            was_steered: is_steered,
+            is_late: earlier.is_some(),
+            culprit: cause.plugin.clone(),
+            words: cause.traced.then(|| cause.to_string()),
+            alternatives: sandbox.alternatives(&self.state).unwrap_or_default(),
         });
+        self.ledger.add_failure(&pod, &container, cause);
+        let (time_us, generation, unproven) =
+            (self.now_us, self.active, unproven.into_keys().collect());
+        self.end(Outcome { container, pod, time_us, generation, result: Ending::Failed, unproven });
+    }
+
+    fn end(&mut self, outcome: Outcome) {
+        // A flood of failures must not fill the disk with their records, which heal sweeps late.
+        for forgotten in self.ledger.add_outcome(outcome).filter(Outcome::has_failed) {
+            let _ = fs::remove_file(self.store.record_path(forgotten.container));
+        }
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Span;
 use crate::names::{BundleId, Digest, PluginName, Time};
 
-/// A row has about 1 KiB, so with the trace's two files the record stays under 5 MiB.
+/// A row has at most 2 KiB, so with the trace's two files the record stays under 5 MiB.
 const ROWS_MAX: usize = 256;
 /// Seconds after which a failure that comes again is news.
 const QUIET: u64 = 15 * 60;
@@ -72,6 +72,20 @@ impl Cause {
             public_error: or_hung(&span.public_error),
         }
     }
+
+    /// Whether two failures of one pod have the same words, whatever the builds.
+    pub fn says_the_same(&self, other: &Self, pod: &str) -> bool {
+        self.gist(pod) == other.gist(pod)
+    }
+
+    /// Errors name the pod, and its container, addresses and links, which differ each time.
+    fn gist(&self, pod: &str) -> String {
+        let (namespace, name) = pod.split_once('/').unwrap_or_default();
+        let words = self.error.split(|c: char| !c.is_alphanumeric() && c != '-' && c != '.');
+        words
+            .filter(|it| ![namespace, name].contains(it) && !it.contains(char::is_numeric))
+            .collect()
+    }
 }
 
 /// "ADD of bridge (core@1.9.1): its words", for any reader.
@@ -85,14 +99,9 @@ impl fmt::Display for Cause {
 }
 
 impl Failure {
-    /// Errors name the pod, and its container, addresses and links, which differ each time.
     fn kind(&self) -> impl PartialEq + use<> {
-        let Cause { verb, plugin, sha256, error, .. } = self.cause.clone();
-        let (namespace, name) = self.pod.split_once('/').unwrap_or_default();
-        let words = error.split(|c: char| !c.is_alphanumeric() && c != '-' && c != '.');
-        let words =
-            words.filter(|it| ![namespace, name].contains(it) && !it.contains(char::is_numeric));
-        (verb, plugin, sha256, String::from_iter(words))
+        let Cause { verb, plugin, sha256, .. } = &self.cause;
+        (verb.clone(), plugin.clone(), sha256.clone(), self.cause.gist(&self.pod))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The trace on disk: two files of bounded size, with a line of JSON when a call begins, so that
-//! one which hangs is seen, and another when it ends.
+//! one which hangs is seen, and another when it ends. A file's first line has the [`Latencies`] of all
+//! earlier files.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -10,11 +11,12 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::Span;
+use super::counts::Latencies;
 use crate::store::Store;
 use crate::store::disk::{self, At};
 
-/// About 3,000 calls. When the newer file reaches it, that becomes the older one.
-const FILE_MAX: u64 = 2 << 20;
+/// About 2,000 calls. When the newer file reaches it, that becomes the older one.
+const FILE_MAX: u64 = 1536 << 10;
 /// The calls of about a hundred pods.
 const RECENT: u64 = 512 << 10;
 
@@ -31,18 +33,39 @@ pub fn append(store: &Store, span: &Span) -> Result<()> {
 
     let is_full = || newer.metadata().is_ok_and(|metadata| metadata.len() >= FILE_MAX);
     if is_full() && file.try_lock().is_ok() && is_full() {
-        fs::rename(&newer, older)?;
+        let next = store.path("trace.new");
+        [&next, &older].into_iter().try_for_each(|path| disk::remove(path))?;
+        let first_line = serde_json::to_string(&latencies(store)?)? + "\n";
+        disk::create(&next, disk::PRIVATE_FILE)?.write_all(first_line.as_bytes())?;
+        // The newer file is never missing, or another call would begin one with no first line.
+        fs::hard_link(&newer, older)?;
+        fs::rename(next, newer)?;
     }
     Ok(())
 }
 
-/// Every call on record, in the order in which they began.
-pub fn read(store: &Store) -> Result<Vec<Span>> {
-    let read = |path: &PathBuf| match fs::read(path) {
+/// Those of all calls that were ever traced. The few lines beyond a file's limit may come after the
+/// next file was begun. They are never counted, so that no count can go down.
+pub fn latencies(store: &Store) -> Result<Latencies> {
+    let [_, newer] = paths(store);
+    let bytes = read_file(&newer)?;
+    let lines = bytes[..bytes.len().min(FILE_MAX as usize)].split(|byte| *byte == b'\n');
+    let earlier = lines.clone().next().and_then(|line| serde_json::from_slice(line).ok());
+    let mut all: Latencies = earlier.unwrap_or_default();
+    parse(lines).iter().for_each(|span| all.add(span));
+    Ok(all)
+}
+
+fn read_file(path: &PathBuf) -> Result<Vec<u8>> {
+    match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         bytes => bytes.at("read", path),
-    };
-    let files = paths(store).iter().map(read).collect::<Result<Vec<_>>>()?;
+    }
+}
+
+/// Every call on record, in the order in which they began.
+pub fn read(store: &Store) -> Result<Vec<Span>> {
+    let files = paths(store).iter().map(read_file).collect::<Result<Vec<_>>>()?;
     Ok(parse(files.iter().flat_map(|bytes| bytes.split(|byte| *byte == b'\n'))))
 }
 

@@ -66,12 +66,12 @@ pub fn follow(dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// For `heal`: proves the builds of the pods that run, and acts on every verdict that waits.
+/// For `heal`: looks at the pods that started untraced, and acts on every verdict that waits.
 pub fn conclude(store: &Store, own_path: &Path) -> Result<()> {
     if !Ledger::exists(store) {
         return Ok(());
     }
-    events::update(store, |events| events.prove_running())?;
+    events::update(store, |events| events.survey())?;
     act(store, own_path)
 }
 

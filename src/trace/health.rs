@@ -5,7 +5,7 @@ use super::ledger::{Ending, Ledger, Outcome};
 use crate::names::Time;
 
 /// Seconds for which a failure counts. kubelet tries again far sooner.
-const WINDOW: u64 = 10 * 60;
+pub const WINDOW: u64 = 10 * 60;
 /// After this many starts in a row, failures that came and went are over.
 const STEADY: usize = 5;
 

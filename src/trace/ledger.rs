@@ -8,9 +8,10 @@ use std::{fs, thread};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::counts::Counts;
 use super::failures::{Cause, Failures};
 use super::probation::Probation;
-use crate::names::{Generation, Time};
+use crate::names::{Generation, PluginName, Time};
 use crate::store::Store;
 use crate::store::disk::{self, At};
 
@@ -18,7 +19,7 @@ const FILE: &str = "pods";
 /// The longest that a call waits for the others, before it goes on unrecorded.
 const PATIENCE: Duration = Duration::from_secs(3);
 const ATTEMPTS_MAX: usize = 256;
-const OUTCOMES_MAX: usize = 128;
+const OUTCOMES_MAX: usize = 256;
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -29,6 +30,7 @@ pub struct Ledger {
     pub outcomes: Vec<Outcome>,
     pub failures: Failures,
     pub probation: Probation,
+    pub counts: Counts,
     /// Syslog has heard of a failed ADD, and not yet of the recovery.
     pub owes_recovery: bool,
 }
@@ -40,7 +42,7 @@ pub struct Attempt {
     pub pod: String,
     pub began_us: u64,
     pub generation: Generation,
-    /// That generation was not the active one.
+    /// It got other builds than the active ones.
     pub is_steered: bool,
     /// Those for which the runtime itself has called.
     pub interfaces: BTreeSet<String>,
@@ -54,15 +56,24 @@ pub struct Outcome {
     /// The one that was active.
     pub generation: Generation,
     pub result: Ending,
+    /// The unproven builds that a failure speaks against.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unproven: BTreeSet<PluginName>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Ending {
     Started,
     /// It started, but not on the active builds.
     FellBack,
     Failed,
+}
+
+impl Ending {
+    pub fn of_start(is_steered: bool) -> Self {
+        if is_steered { Self::FellBack } else { Self::Started }
+    }
 }
 
 impl Outcome {
@@ -101,7 +112,6 @@ impl Ledger {
         let mut ledger = Self::read(store)?;
         let result = change(&mut ledger);
         ledger.attempts.drain(..ledger.attempts.len().saturating_sub(ATTEMPTS_MAX));
-        ledger.outcomes.drain(..ledger.outcomes.len().saturating_sub(OUTCOMES_MAX));
 
         let bytes = serde_json::to_vec(&ledger)?;
         if fs::read(&path).ok().as_ref() != Some(&bytes) {
@@ -112,9 +122,17 @@ impl Ledger {
         Ok(result)
     }
 
+    /// Returns the oldest outcomes, for which there is no more room.
+    pub fn add_outcome(&mut self, outcome: Outcome) -> impl Iterator<Item = Outcome> {
+        self.counts.add_setup(&outcome.container, outcome.result);
+        self.outcomes.push(outcome);
+        self.outcomes.drain(..self.outcomes.len().saturating_sub(OUTCOMES_MAX))
+    }
+
     /// Puts a failure on record. Syslog hears of the first of its kind.
     pub fn add_failure(&mut self, pod: &str, container: &str, cause: Cause) {
         let (message, is_add) = (format!("pod {pod} fails: {cause}"), cause.verb == "ADD");
+        self.counts.add_failure(&cause);
         if self.failures.add(pod, container, cause, Time::now()) {
             log::error!("{message}");
             self.owes_recovery |= is_add;

@@ -5,6 +5,7 @@
 //! became of them. From that, `health` tells whether pods get through, and `probation` whether a
 //! new build stays.
 
+mod counts;
 mod events;
 mod failures;
 mod file;
@@ -19,9 +20,10 @@ mod span;
 mod tests;
 mod tracer;
 
+pub use self::counts::{BOUNDS_MS, Latencies};
 pub use self::events::current;
 pub use self::failures::{Cause, Failure, Group, group};
-pub use self::file::read;
+pub use self::file::{latencies, read};
 pub use self::follow::{FOLLOW_FLAG, conclude, follow, note_call};
 pub use self::health::Trouble;
 pub use self::ledger::{Ending, Ledger, Outcome, micros};

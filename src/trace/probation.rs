@@ -18,6 +18,8 @@ const RETRIES_MAX: usize = 256;
 const DOUBTS_MAX: usize = 32;
 
 pub type Builds = BTreeMap<PluginName, Digest>;
+/// The names that a pod gets from other generations than the active one.
+pub type Steering = BTreeMap<PluginName, Generation>;
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Probation {
@@ -27,20 +29,46 @@ pub struct Probation {
     pub verdicts: Vec<Verdict>,
 }
 
-/// A pod that has failed on the active builds, and can try others.
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Retry {
+/// An attempt that has failed.
+pub struct Setback {
     pub pod: String,
-    pub failed_on: Generation,
-    pub other: Generation,
-    /// The builds that it ran, and that `other` replaces.
-    pub suspects: Builds,
-    /// When the attempt that failed began, in microseconds since 1970.
+    pub active: Generation,
+    /// When it began, in microseconds since 1970.
     pub began_us: u64,
-    /// The failure, with no value from a configuration, if a plugin's words are known.
-    pub words: Option<String>,
-    /// It has failed before, so it must not be made to wait for a third attempt.
+    pub was_steered: bool,
+    /// The pod had failed before.
     pub is_late: bool,
+    /// The plugin whose call failed, and its words with no value from a configuration.
+    pub culprit: Option<PluginName>,
+    pub words: Option<String>,
+    pub alternatives: BTreeMap<PluginName, Alternative>,
+}
+
+/// A build that a pod can get in place of an active one.
+pub struct Alternative {
+    /// The one that has it.
+    pub generation: Generation,
+    pub replaces: Digest,
+    /// Real pods have rejected it.
+    pub is_second_chance: bool,
+    /// If not, the name only shares its file with one that did run.
+    pub has_run: bool,
+}
+
+/// What a pod that has failed gets next.
+#[derive(Debug, Deserialize, Serialize)]
+struct Retry {
+    pod: String,
+    failed_on: Generation,
+    steering: Steering,
+    /// The builds that it counts against, if it now starts.
+    suspects: Builds,
+    began_us: u64,
+    words: Option<String>,
+    /// It has failed twice, so it must not be made to wait any longer.
+    is_late: bool,
+    /// It has once failed on every build that it could get.
+    is_hopeless: bool,
 }
 
 /// What speaks against one build.
@@ -58,30 +86,60 @@ struct Doubt {
 }
 
 impl Probation {
-    /// The generation for a pod's next attempt, if that is not the `active` one.
-    pub fn steer(&self, pod: &str, active: Generation) -> Option<Generation> {
-        let retry = self.retries.iter().find(|it| it.pod == pod && it.failed_on == active)?;
-        let can_confirm = |doubt: &Doubt| {
-            doubt.is_about(&retry.suspects)
-                && !doubt.is_confirmed
-                && retry.began_us < doubt.since_us
+    /// What a pod's next attempt gets in place of the `active` builds.
+    pub fn steer(&self, pod: &str, active: Generation) -> Steering {
+        let retry = self.retries.iter().find(|it| it.pod == pod && it.failed_on == active);
+        let can_confirm = |retry: &Retry| {
+            let mut doubts = self.doubts.iter().filter(|doubt| doubt.is_about(&retry.suspects));
+            doubts.any(|doubt| !doubt.is_confirmed && retry.began_us < doubt.since_us)
         };
-        (retry.is_late || !self.doubts.iter().any(can_confirm)).then_some(retry.other)
+        let retry = retry.filter(|retry| retry.is_late || !can_confirm(retry));
+        retry.map(|retry| retry.steering.clone()).unwrap_or_default()
     }
 
-    pub fn failed_on_active(&mut self, mut retry: Retry) {
-        let earlier = self.take_retry(&retry.pod);
-        retry.words = retry.words.or(earlier.and_then(|it| it.words));
-        retry.suspects.retain(|name, digest| !self.is_proven(name, digest));
-        self.retries.extend((!retry.suspects.is_empty()).then_some(retry));
-        self.retries.drain(..self.retries.len().saturating_sub(RETRIES_MAX));
+    /// Whether a pod is still to be steered, so that every new pod must be looked at.
+    pub fn awaits_retry(&self, active: Generation) -> bool {
+        self.retries.iter().any(|it| it.failed_on == active && !it.steering.is_empty())
     }
 
-    /// Both builds fail, so the fault is elsewhere, and the count starts again.
-    pub fn failed_on_other(&mut self, pod: &str) {
-        if let Some(retry) = self.take_retry(pod) {
-            self.doubts.retain(|doubt| !doubt.is_about(&retry.suspects));
+    /// Forgets the pods that have not tried again since then.
+    pub fn forget_before(&mut self, time_us: u64) {
+        self.retries.retain(|it| it.began_us >= time_us);
+    }
+
+    /// With each failure a pod gets more of the other builds, until it has tried them all.
+    pub fn failed(&mut self, setback: Setback) {
+        let Setback { pod, active, began_us, is_late, culprit, mut alternatives, .. } = setback;
+        let earlier = self.take_retry(&pod).filter(|it| it.failed_on == active);
+        let tried = earlier.as_ref().filter(|_| setback.was_steered);
+        let mut steering = tried.map(|it| it.steering.clone()).unwrap_or_default();
+        alternatives.retain(|name, it| {
+            !steering.contains_key(name)
+                && (it.is_second_chance || !self.is_proven(name, &it.replaces))
+        });
+        keep_likeliest(&mut alternatives, culprit.as_ref());
+
+        let mut is_hopeless = earlier.as_ref().is_some_and(|it| it.is_hopeless);
+        if alternatives.is_empty() {
+            // The fault is elsewhere, so the count starts again. But a pod that is at fault itself
+            // does that only once, or it would keep a faulty build active.
+            let Some(tried) = tried else { return };
+            self.doubts.retain(|doubt| is_hopeless || !doubt.is_about(&tried.suspects));
+            (steering, is_hopeless) = (Steering::new(), true);
         }
+        steering.extend(alternatives.iter().map(|(name, it)| (name.clone(), it.generation)));
+        let ran = alternatives.into_iter().filter(|(_, it)| it.has_run);
+        self.retries.push(Retry {
+            pod,
+            failed_on: active,
+            steering,
+            suspects: ran.map(|(name, it)| (name, it.replaces)).collect(),
+            began_us,
+            words: setback.words.or(earlier.and_then(|it| it.words)),
+            is_late,
+            is_hopeless,
+        });
+        self.retries.drain(..self.retries.len().saturating_sub(RETRIES_MAX));
     }
 
     /// `unproven` are the builds that the pod ran, and that had started none before.
@@ -110,10 +168,12 @@ impl Probation {
     /// One pod that starts on a build ends all doubt about it.
     pub fn prove(&mut self, builds: &Builds) {
         self.doubts.retain(|doubt| !doubt.is_about(builds));
-        self.retries.retain_mut(|retry| {
+        for retry in &mut self.retries {
             retry.suspects.retain(|name, digest| builds.get(name) != Some(digest));
-            !retry.suspects.is_empty()
-        });
+            if retry.suspects.is_empty() {
+                retry.steering.clear();
+            }
+        }
         for (plugin, sha256) in builds.clone() {
             self.decide(Verdict { plugin, sha256, standing: Standing::Proven });
         }
@@ -131,6 +191,19 @@ impl Probation {
 
     fn take_retry(&mut self, pod: &str) -> Option<Retry> {
         Some(self.retries.remove(self.retries.iter().position(|it| it.pod == pod)?))
+    }
+}
+
+/// Keeps those that replace the file whose call has failed. If there are none, it keeps those that
+/// replace new builds, and failing that the second chances.
+fn keep_likeliest(
+    alternatives: &mut BTreeMap<PluginName, Alternative>,
+    culprit: Option<&PluginName>,
+) {
+    if let Some(file) = culprit.and_then(|it| alternatives.get(it)).map(|it| it.replaces.clone()) {
+        alternatives.retain(|_, it| it.replaces == file);
+    } else if alternatives.values().any(|it| !it.is_second_chance) {
+        alternatives.retain(|_, it| !it.is_second_chance);
     }
 }
 

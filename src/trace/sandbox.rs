@@ -1,19 +1,30 @@
 //! What the node shows of one attempt: which builds it ran, whether it started, and where it stopped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use cni_shim_entry::record::Record;
 use cni_shim_entry::sys::Access;
 
 use super::failures::Cause;
-use super::probation::Builds;
+use super::probation::{Alternative, Builds};
 use super::{Span, file};
 use crate::names::{Generation, PluginName};
-use crate::store::{Manifest, Standing, State, Store, Table};
+use crate::node::libcni;
+use crate::store::{Standing, State, Store, Table};
 use crate::{netconf, node, text};
 
-pub const LOOPBACK: &str = "lo";
+const LOOPBACK: &str = "lo";
+
+/// Among one container's files in libcni's cache, by interface, one which shows that it has started.
+pub fn proof_of_start(files: &BTreeMap<String, PathBuf>) -> Option<&PathBuf> {
+    main_files(files).find(|file| libcni::has_address(file))
+}
+
+fn main_files(files: &BTreeMap<String, PathBuf>) -> impl Iterator<Item = &PathBuf> {
+    files.iter().filter(|(interface, _)| *interface != LOOPBACK).map(|(_, file)| file)
+}
 
 /// One container, as its records have it.
 pub struct Sandbox<'a> {
@@ -41,13 +52,32 @@ impl<'a> Sandbox<'a> {
         }
     }
 
-    /// The rows of its generation whose entries have served its ADD.
-    pub fn ran(&self) -> Table {
-        let mut table =
-            self.generation().and_then(|it| self.store.table(it).ok()).unwrap_or_default();
-        table.retain(|name, _| {
-            self.records.iter().any(|it| it.passed_at(name.as_str().as_bytes()).is_some())
-        });
+    pub fn is_steered(&self) -> bool {
+        self.records.iter().any(|it| !it.steering.is_empty())
+    }
+
+    pub fn has_run(&self, name: &PluginName) -> bool {
+        self.records.iter().any(|it| it.passed_at(name.as_str().as_bytes()).is_some())
+    }
+
+    /// Its files in libcni's cache, by interface.
+    pub fn cached(&self) -> BTreeMap<String, PathBuf> {
+        libcni::interfaces_of(&[self.container].into()).into_values().next().unwrap_or_default()
+    }
+
+    /// The rows whose builds have served its ADD.
+    fn ran(&self) -> Table {
+        let Some(record) = self.records.last() else { return Table::new() };
+        let mut table = self.store.table(Generation(record.generation)).unwrap_or_default();
+        table.retain(|name, _| self.has_run(name));
+        for (name, row) in &mut table {
+            let other = record.steering.of(name.as_str().as_bytes());
+            if let Some(other) =
+                other.and_then(|it| self.store.table(Generation(it)).ok()?.remove(name))
+            {
+                *row = other;
+            }
+        }
         table
     }
 
@@ -59,36 +89,30 @@ impl<'a> Sandbox<'a> {
         builds.filter(|(name, digest)| is_open(state.standings.of(name, digest))).collect()
     }
 
-    /// Another generation for a pod that has failed, and the builds of this attempt that it replaces.
-    pub fn alternative(
-        &self,
-        state: &State,
-        proven: &Builds,
-    ) -> Result<Option<(Generation, Builds)>> {
-        let active = self.store.active_layers(state)?;
-        let retained = Vec::from_iter(
-            self.store.retained(state)?.into_iter().flat_map(|it| self.store.manifest(it)),
-        );
+    /// The other builds that its pod can get, for the active ones that it ran.
+    pub fn alternatives(&self, state: &State) -> Result<BTreeMap<PluginName, Alternative>> {
+        let (active, ran) = (self.store.active_layers(state)?, self.ran());
+        let retained = self.store.retained(state)?.into_iter();
+        let retained = Vec::from_iter(retained.flat_map(|it| self.store.manifest(it)));
         let retained = Vec::from_iter(&retained);
-        let mut ran =
-            Builds::from_iter(self.ran().into_iter().map(|(name, row)| (name, row.build.digest)));
-        let has = |it: &Manifest, name: &PluginName, digest: &_| {
-            it.layers.top(name).is_none_or(|wish| wish.row.build.digest == *digest)
-        };
-        ran.retain(|name, digest| {
-            active.top(name).is_some_and(|it| it.row.build.digest == *digest)
-        });
-        let mut state = state.clone();
-        let proven = proven.iter().filter(|(name, digest)| ran.get(*name) == Some(digest));
-        proven.for_each(|(name, digest)| state.standings.set(name, digest, Standing::Proven));
-
-        let others =
-            BTreeMap::from_iter(ran.keys().filter_map(|name| {
-                Some((name.clone(), state.alternative(&active, &retained, name)?))
+        let mut found =
+            BTreeMap::from_iter(active.resolve().into_iter().filter_map(|(name, row)| {
+                let other = state.alternative(&active, &retained, &name)?;
+                let standing =
+                    state.standings.of(&name, &other.layers.top(&name)?.row.build.digest);
+                let alternative = Alternative {
+                    generation: other.number,
+                    is_second_chance: standing.has_failed_pods(),
+                    has_run: ran.get(&name).is_some_and(|it| it.build.digest == row.build.digest),
+                    replaces: row.build.digest,
+                };
+                Some((name, alternative))
             }));
-        let Some(other) = others.values().min_by_key(|it| it.number) else { return Ok(None) };
-        ran.retain(|name, digest| others.contains_key(name) && !has(other, name, digest));
-        Ok(Some((other.number, ran)))
+        // k3s's one file has many names, and they go and come back together.
+        let files = found.values().filter(|it| it.has_run).map(|it| it.replaces.clone());
+        let files = BTreeSet::from_iter(files);
+        found.retain(|_, it| files.contains(&it.replaces));
+        Ok(found)
     }
 
     /// Why its ADD failed.
@@ -113,6 +137,10 @@ impl<'a> Sandbox<'a> {
                 (cause.plugin, cause.bundle) = (Some(name), Some(row.bundle));
                 cause.sha256 = Some(row.build.digest);
                 String::from("the chain stopped here, and this attempt was not traced")
+            }
+            (Some(_), false) if main_files(&self.cached()).next().is_some() => {
+                cause.traced = true;
+                "every plugin succeeded, but their result has no address".into()
             }
             (Some(_), false) => "no traced call failed".into(),
             (None, _) => "the chain stopped before its first entry".into(),

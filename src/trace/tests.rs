@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use super::probation::{Builds, Probation, Retry};
+use super::probation::{Alternative, Builds, Probation, Setback};
 use crate::names::Generation;
 
 const OLD: Generation = Generation(1);
@@ -48,7 +48,7 @@ impl Node {
     fn step(&mut self, pod: &mut Pod, works: impl Fn(Generation) -> bool) {
         self.now += 1;
         let Some((generation, is_steered, began_us)) = pod.trying.take() else {
-            let other = self.probation.steer(&pod.name, self.active);
+            let other = self.probation.steer(&pod.name, self.active).into_values().next();
             pod.trying =
                 (!pod.runs).then_some((other.unwrap_or(self.active), other.is_some(), self.now));
             pod.attempts += usize::from(!pod.runs);
@@ -58,17 +58,22 @@ impl Node {
         if pod.runs {
             let unproven = if generation == NEW { builds(NEW) } else { Builds::new() };
             self.probation.started(&pod.name, is_steered, &unproven, self.now);
-        } else if is_steered {
-            self.probation.failed_on_other(&pod.name);
-        } else if generation == self.active && !self.is_proven {
-            self.probation.failed_on_active(Retry {
+        } else {
+            let (name, replaces) = builds(self.active).pop_first().unwrap();
+            let is_second_chance = self.active == OLD;
+            let other = if is_second_chance { NEW } else { OLD };
+            let alternative =
+                Alternative { generation: other, replaces, is_second_chance, has_run: true };
+            let has_other = generation == self.active && !self.is_proven;
+            self.probation.failed(Setback {
                 pod: pod.name.clone(),
-                failed_on: generation,
-                other: if generation == NEW { OLD } else { NEW },
-                suspects: builds(generation),
+                active: self.active,
                 began_us,
-                words: None,
+                was_steered: is_steered,
                 is_late: pod.attempts > 1,
+                culprit: None,
+                words: None,
+                alternatives: has_other.then_some((name, alternative)).into_iter().collect(),
             });
         }
         for verdict in std::mem::take(&mut self.probation.verdicts) {
@@ -147,4 +152,15 @@ fn a_good_build_that_bad_luck_has_undone_comes_back() {
     assert_eq!(node.active, OLD);
     node.run(&mut pods[3], |generation| generation == NEW);
     assert_eq!((node.active, pods[3].attempts), (NEW, 2));
+}
+
+#[test]
+fn a_pod_that_is_at_fault_itself_keeps_no_faulty_build_active() {
+    let (mut node, mut pods) = (Node::new(), pods(4));
+    let (bad, others) = pods.split_first_mut().unwrap();
+    for pod in others {
+        (0..4).for_each(|_| node.step(bad, |_| false));
+        node.run(pod, |generation| generation == OLD);
+    }
+    assert_eq!(node.active, OLD);
 }

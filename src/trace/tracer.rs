@@ -18,13 +18,14 @@ use super::ledger::{Ledger, micros};
 use super::{Span, file};
 use crate::names::{Digest, PluginName, Time};
 use crate::netconf::Fields;
-use crate::secrets::Secrets;
+use crate::secrets::{self, Secrets};
 use crate::store::{Build, Store};
-use crate::{os, text};
+use crate::{catalog, os, text};
 
 /// How much of a plugin's output is searched for its error.
 const OUTPUT_MAX: usize = 64 << 10;
-const ERROR_MAX: usize = 512;
+const ERROR_MAX: usize = 1024;
+const PUBLIC_ERROR_MAX: usize = 400;
 const FIELD_MAX: usize = 320;
 
 /// The traced process's line to its tracer. It closes on exec.
@@ -47,7 +48,9 @@ impl Tracer {
             span.pid = child.as_raw().cast_unsigned();
             // All this happens while the plugin runs, and so costs the call nothing.
             span.learn_build(store, notes);
-            let is_logged = store.state().is_ok_and(|it| it.tracing_until(Time::now()).is_some());
+            let is_logged = store.state().is_ok_and(|it| {
+                it.tracing_until(Time::now()).is_some_and(|end| end != Time::NEVER)
+            });
             let _ = file::append(store, &span);
             let (status, output) = relay(output, child);
             span.end(started, status);
@@ -56,9 +59,8 @@ impl Tracer {
                 // Only the delegate knew the values that its error may quote.
                 let is_cause =
                     !file::recent(store, &span.container).iter().any(|it| span.passes_on(it));
-                let public = is_cause.then(|| Secrets::of_call(config, call.args).hide(&words));
-                span.public_error = public.map(|words| text::excerpt(&words, ERROR_MAX));
-                span.error = Some(text::excerpt(&words, ERROR_MAX));
+                span.public_error = is_cause.then(|| for_all_readers(&words, plugin, call, config));
+                span.error = Some(text::ends(&words, ERROR_MAX));
             }
             record(store, &span, is_logged);
             exit_as(status);
@@ -140,6 +142,15 @@ fn words_of(status: WaitStatus, output: &[u8]) -> String {
     }
 }
 
+fn for_all_readers(words: &str, plugin: &PluginName, call: &Call, config: &[u8]) -> String {
+    let mut words = Secrets::of_call(config, call.args).hide(words);
+    // These may be the words of a delegate that no entry has traced.
+    if catalog::adds_pods_networks(plugin.as_str()) {
+        words = secrets::hide_possible_values(&words);
+    }
+    text::ends(&words, PUBLIC_ERROR_MAX)
+}
+
 /// Copies the child's output to the caller. Returns how the child ended, and the output's start.
 fn relay(mut output: PipeReader, child: Pid) -> (WaitStatus, Vec<u8>) {
     let mut stdout = io::stdout().as_fd().try_clone_to_owned().map(File::from);
@@ -154,12 +165,12 @@ fn relay(mut output: PipeReader, child: Pid) -> (WaitStatus, Vec<u8>) {
     (waitpid(child, None).unwrap_or(WaitStatus::StillAlive), start)
 }
 
-/// Only `trace on` sends every call to syslog.
+/// Only a `trace on` that has an end sends every call to syslog.
 fn record(store: &Store, span: &Span, is_logged: bool) {
     let _ = file::append(store, span);
     let Span { verb, plugin, pod, container, interface, .. } = span;
     // A failed ADD goes on record with its DEL, which also comes for one that hung.
-    if let (Some(pod), Some(_), "DEL") = (pod, &span.public_error, verb.as_str()) {
+    if let (Some(pod), Some(_), "DEL" | "CHECK") = (pod, &span.public_error, verb.as_str()) {
         let _ = Ledger::update(store, |ledger| ledger.add_failure(pod, container, Cause::of(span)));
     }
     if !is_logged {

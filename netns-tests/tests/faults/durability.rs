@@ -10,8 +10,8 @@ use crate::interruptions::{CHANGES, Change};
 use crate::support::strace::Syscall;
 
 /// Nothing depends on these after a reboot.
-const VOLATILE: [&str; 7] =
-    ["last-heal", "attachments", "tally", "lock", ".lock", "watch", "sync-attempt"];
+const VOLATILE: [&str; 8] =
+    ["last-heal", "heal-totals", "attachments", "tally", "lock", ".lock", "watch", "sync-attempt"];
 
 pub fn tests() -> Vec<Test> {
     let case = |change| Test::case(nothing_is_used_before_it_is_flushed, change);

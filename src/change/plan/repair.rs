@@ -57,7 +57,7 @@ fn restore_bundles(snapshot: &Snapshot, target: &mut Target) -> Result<()> {
 
 /// A name that was removed needs its entry for as long as an attachment may send it a DEL.
 fn restore_retired_entries(snapshot: &Snapshot, target: &mut Target) {
-    let held = BTreeSet::from_iter(snapshot.attachments.iter().map(|it| it.generation));
+    let held = BTreeSet::from_iter(snapshot.attachments.iter().flat_map(|it| it.generations()));
     let manifests = held.into_iter().filter_map(|number| snapshot.store.manifest(number).ok());
     for name in manifests.flat_map(|manifest| manifest.layers.names()) {
         if *snapshot.occupant(name) == Occupant::Nothing && !catalog::is_watched(name.as_str()) {

@@ -23,6 +23,7 @@ pub fn trace(snapshot: &Snapshot, target: &mut Target, tracing: Tracing) -> Resu
             let end = Time(now.0 + span.unwrap_or(TRACING_SPAN).as_secs());
             (state.trace_from, state.trace_until) = (Some(now), Some(end));
         }
+        (Tracing::Always, _) => (state.trace_from, state.trace_until) = (None, Some(Time::NEVER)),
         // An end that has passed can stay. Any other would let tracing start again by itself.
         (Tracing::Off, _) if state.trace_until.is_some_and(|end| end <= now) => {}
         (Tracing::Off, _) => (state.trace_from, state.trace_until) = (None, None),
@@ -49,11 +50,12 @@ pub fn release(snapshot: &Snapshot, target: &mut Target, pods: &Chosen) -> Resul
     }
     let is_chosen = |it: &&Attachment| match pods {
         Chosen::All => true,
-        Chosen::OfGeneration(number) => it.generation == *number,
+        Chosen::OfGeneration(number) => it.generations().any(|it| it == *number),
         Chosen::Named(_) => containers.contains(&it.container),
     };
     // The snapshot has a warning for each record that is locked.
     let chosen = all.iter().filter(is_chosen).filter(|it| !it.locked);
-    target.released = chosen.filter(|it| Some(it.generation) != active).cloned().collect();
+    target.released =
+        chosen.filter(|it| it.generations().any(|it| Some(it) != active)).cloned().collect();
     Ok(())
 }

@@ -67,7 +67,9 @@ fn older_links(snapshot: &Snapshot, target: &Target) -> Option<String> {
 fn dependent_pods(snapshot: &Snapshot, table: &Table) -> Result<Vec<String>> {
     let mut holders = BTreeMap::<Generation, BTreeSet<&str>>::new();
     for attachment in snapshot.attachments()?.iter().filter(|it| it.is_live()) {
-        holders.entry(attachment.generation).or_default().insert(attachment.owner());
+        for generation in attachment.generations() {
+            holders.entry(generation).or_default().insert(attachment.owner());
+        }
     }
     let objection = |(number, pods): (Generation, BTreeSet<&str>)| {
         let held = snapshot.store.manifest(number).ok()?.layers.resolve();

@@ -124,7 +124,7 @@ fn command() -> impl Strategy<Value = Command> {
         4 => select(&NAMES[..]).prop_map(Command::Adopt),
         2 => word.prop_map(|word| Command::Remove(word.into())),
         1 => (0..3usize).prop_map(Command::Prune),
-        1 => select(&[Tracing::On(None), Tracing::Off][..]).prop_map(Command::Trace),
+        1 => select(&[Tracing::On(None), Tracing::Always, Tracing::Off][..]).prop_map(Command::Trace),
         1 => Just(Command::Release),
         1 => Just(Command::Uninstall),
     ]

@@ -1,15 +1,24 @@
-//! A diagnosis in Prometheus's text format, for `idle --metrics` and node_exporter.
+//! A node's metrics, for `idle --metrics` and node_exporter.
 
-use super::{Diagnosis, Id};
+mod counters;
+mod page;
+
+use std::collections::BTreeMap;
+
+pub use self::page::Page;
+use crate::doctor::{Diagnosis, Id};
+use crate::heal::Totals;
 use crate::names::Digest;
 use crate::status::{Entry, Status};
+use crate::store::{State, Store};
+use crate::trace::{self, Ledger};
 
 /// Stands for the bundle of a file that an installer wrote over an entry. No bundle has this name.
 const FOREIGN: &str = "(foreign)";
 const UNKNOWN: &str = "unknown";
 
 /// Without `status`, which a damaged store cannot give, the findings are all that there is.
-pub fn render(diagnosis: &Diagnosis, status: Option<&Status>) -> String {
+pub fn render(store: &Store, diagnosis: &Diagnosis, status: Option<&Status>) -> String {
     let mut page = Page::default();
     page.gauge("info", "The version of cni-shim, and its stable directory.");
     page.sample(&[("version", env!("CARGO_PKG_VERSION")), ("dir", &diagnosis.dir)], 1);
@@ -25,10 +34,11 @@ pub fn render(diagnosis: &Diagnosis, status: Option<&Status>) -> String {
         );
     }
 
-    let Some(status) = status else { return page.text };
+    let Some(status) = status else { return page.into_text() };
     page.gauge("generation", "The active generation, or 0 before the first.");
     page.sample(&[], status.generation.map_or(0, |generation| generation.0));
     describe_plugins(&mut page, status);
+    describe_standings(&mut page, status, &store.state().unwrap_or_default());
     page.gauge("held", "Whether a command on the node has moved it off its declaration.");
     page.sample(&[], u8::from(status.declaration.as_ref().is_some_and(|it| !it.held.is_empty())));
     if status.attachments.live.is_some() {
@@ -40,8 +50,43 @@ pub fn render(diagnosis: &Diagnosis, status: Option<&Status>) -> String {
         for (generation, count) in counts {
             page.sample(&[("generation", &generation.to_string())], count);
         }
+        page.gauge(
+            "outdated_pods",
+            "Running pods that were set up with another build than the active one.",
+        );
+        let mut counts = BTreeMap::from_iter(status.plugins.iter().map(|it| (it.name.clone(), 0)));
+        diagnosis
+            .outdated_builds()
+            .into_iter()
+            .for_each(|name| *counts.entry(name).or_default() += 1);
+        counts.iter().for_each(|(name, count)| page.sample(&[("plugin", name.as_str())], count));
     }
-    page.text
+
+    Ledger::read(store).iter().for_each(|it| counters::describe_pods(&mut page, it));
+    trace::latencies(store).iter().for_each(|it| counters::describe_calls(&mut page, it));
+    Totals::read(store).iter().for_each(|it| counters::describe_healing(&mut page, it));
+    page.into_text()
+}
+
+fn describe_standings(page: &mut Page, status: &Status, state: &State) {
+    page.gauge(
+        "build_standing",
+        "Each active build, and each rejected one that is still on offer.",
+    );
+    for plugin in &status.plugins {
+        let name = &plugin.name;
+        let rejected = state.standings.all_of(name).filter(|(digest, standing)| {
+            standing.is_rejected() && state.is_offered(name, digest) && **digest != plugin.sha256
+        });
+        for (digest, standing) in [(&plugin.sha256, &plugin.standing)].into_iter().chain(rejected) {
+            let labels = [
+                ("plugin", name.as_str()),
+                ("sha256", digest.as_str()),
+                ("standing", standing.as_str()),
+            ];
+            page.sample(&labels, 1);
+        }
+    }
 }
 
 /// Describes the file that a runtime would run for each name, even if the table names another.
@@ -75,43 +120,5 @@ fn describe_plugins(page: &mut Page, status: &Status) {
             ("sha256", sha256.map_or(UNKNOWN, Digest::as_str)),
         ];
         page.sample(&labels, 1);
-    }
-}
-
-/// Metrics in Prometheus's text format. Each name gets the prefix `cni_shim_`.
-#[derive(Default)]
-pub struct Page {
-    text: String,
-    /// The metric that samples are added to.
-    metric: String,
-}
-
-impl Page {
-    pub fn into_text(self) -> String {
-        self.text
-    }
-
-    pub fn gauge(&mut self, name: &str, help: &str) {
-        self.begin("gauge", name, help);
-    }
-
-    pub fn counter(&mut self, name: &str, help: &str) {
-        self.begin("counter", name, help);
-    }
-
-    fn begin(&mut self, kind: &str, name: &str, help: &str) {
-        self.metric = format!("cni_shim_{name}");
-        self.text += &format!("# HELP {0} {help}\n# TYPE {0} {kind}\n", self.metric);
-    }
-
-    pub fn sample(&mut self, labels: &[(&str, &str)], value: impl std::fmt::Display) {
-        let escaped =
-            |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        let pairs = Vec::from_iter(
-            labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escaped(text))),
-        );
-        let labels =
-            if pairs.is_empty() { String::new() } else { format!("{{{}}}", pairs.join(",")) };
-        self.text += &format!("{}{labels} {value}\n", self.metric);
     }
 }
