@@ -1,4 +1,4 @@
-//! Tries the node's networks with a set of builds, on a throwaway node. See `docs/trial.md`.
+//! Tries the node's networks with a set of builds, on a throwaway node. See `docs/builds.md`.
 //!
 //! A [`Subject`] and some [`Builds`] give a [`Script`]. Its [`steps`] are taken in a [`sandbox`],
 //! under a [`root`] of their own. Nothing here knows of changes, or writes to the real node.
