@@ -19,7 +19,7 @@ stage_share() {
     cni_shim completions fish >"$1/fish/vendor_completions.d/cni-shim.fish"
     cni_shim completions zsh >"$1/zsh/site-functions/_cni-shim"
     install -m644 packaging/cni-shim-plugins.1 "$1/man/man1"
-    install -m644 -Dt "$1/cni-shim" packaging/systemd/cni-shim.conf
+    install -m644 -Dt "$1/cni-shim" packaging/systemd/cni-shim.conf packaging/kubernetes/*.json
     install -m644 -Dt "$1/doc/cni-shim" LICENSE ./*.md
     install -m644 -Dt "$1/doc/cni-shim/docs" docs/*.md
 }

@@ -162,7 +162,8 @@ fn real_pods(disk: &Path, netns: &str) {
         for (index, caller) in [dir.caller(), dir.caller(), direct.clone()].iter().enumerate() {
             let number = 3 * round + index;
             samples[index].take(|| caller.call("ADD", &config, &pod(number, netns))).ok();
-            files::write(format!("/var/lib/cni/results/bench-{number:064x}-eth0"), "{}");
+            let cached = json!({"result": config["prevResult"]}).to_string();
+            files::write(format!("/var/lib/cni/results/bench-{number:064x}-eth0"), cached);
             wait_for("the pod to be seen", || started.exists());
         }
     }

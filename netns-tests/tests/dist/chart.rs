@@ -1,16 +1,17 @@
 //! The chart's templates, its schema and its alert rules, with no cluster.
 
 use std::fs;
-use std::path::PathBuf;
 use std::process::Command;
 
 use cni_shim_lab::Component::Shim;
 use cni_shim_lab::{Output, Run, Test, workspace};
 
+use crate::prometheus::chart;
 use crate::support::{HELM, PROMTOOL};
 
 const EVERYTHING: &str = "heal.enabled=true,metrics.enabled=true,metrics.podMonitor=true,\
-                          metrics.alerts=true,pluginImage=plugins:1,plugins[0].source=/plugins";
+                          metrics.alerts=true,metrics.dashboard=true,metrics.latencies=true,\
+                          pluginImage=plugins:1,plugins[0].source=/plugins";
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -18,13 +19,10 @@ pub fn tests() -> Vec<Test> {
         Test::new(wrong_values_are_refused).needs([HELM]),
         Test::new(values_reach_the_pod).needs([HELM]),
         Test::new(the_manuals_example_renders).needs([HELM]),
+        Test::new(the_manuals_example_needs_no_pod_network),
         Test::new(every_command_in_the_chart_exists).needs([HELM, Shim]),
         Test::new(the_alerts_fire_on_their_faults).needs([PROMTOOL]),
     ]
-}
-
-fn chart() -> PathBuf {
-    workspace::root().join("packaging/kubernetes/chart")
 }
 
 fn template() -> Command {
@@ -57,6 +55,7 @@ fn wrong_values_are_refused() {
         ("heal.every=often", "every"),
         ("metrics.port=70000", "port"),
         ("metrics.alerts=true", "metrics.enabled"),
+        ("metrics.dashboard=true", "metrics.enabled"),
     ] {
         render(values).fails_with(named);
     }
@@ -70,6 +69,8 @@ fn values_reach_the_pod() {
     assert!(["--metrics", "--heal-every", "SYS_PTRACE"].iter().all(|it| !plain.says(it)));
     assert!(!render("trial=false,heal.enabled=false").ok().says("SYS_ADMIN"));
     for (values, expected) in [
+        (EVERYTHING, "    grafana_dashboard: \"1\"\n"),
+        (EVERYTHING, "--for=always"),
         ("maxUnavailable=2", "maxUnavailable: 2\n"),
         ("maxUnavailable=10%", "maxUnavailable: 10%\n"),
         ("stableDir=/opt/cni/bin", "value: \"/opt/cni/bin\"\n"),
@@ -96,6 +97,14 @@ fn the_manuals_example_renders() {
     let values = &example[..example.find("```").unwrap()];
     let output = template().arg("--values=-").run_with(values).ok();
     assert!(output.says("whereabouts") && output.says("--heal-every"), "{output:?}");
+}
+
+/// k3s runs helm in a job, which is on the host's network only with this key.
+fn the_manuals_example_needs_no_pod_network() {
+    let manual = fs::read_to_string(workspace::root().join("docs/fleet.md")).unwrap();
+    let (_, example) = manual.split_once("kind: HelmChart\n").unwrap();
+    let (spec, _) = example.split_once("valuesContent").unwrap();
+    assert!(spec.contains("\n  bootstrap: true"), "{spec}");
 }
 
 fn every_command_in_the_chart_exists() {

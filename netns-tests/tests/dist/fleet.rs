@@ -1,6 +1,8 @@
 //! The chart as it is shipped, under real helm, on a cluster of two k3s nodes.
 
 use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use cni_shim_lab::Component::{Dist, Plugins11, Plugins19};
 use cni_shim_lab::containerd::{PAUSE_IMAGE, image_of};
@@ -8,7 +10,9 @@ use cni_shim_lab::{Kube, Run, Test, files, sh, try_sh, wait_for};
 use serde_json::{Value, json};
 
 use crate::kubelet::{self, is_ready};
-use crate::support::{HELM, VERSION, sample, shipped};
+use crate::prometheus::{assert_positive, firing};
+use crate::site::{REAL_POD, faulty};
+use crate::support::{HELM, PROMTOOL, VERSION, sample, shipped};
 use crate::worker::{self, STABLE_DIR, Worker};
 
 /// It answers as a portmap does, and maps no port.
@@ -21,8 +25,15 @@ esac
 const READY_SECONDS: u64 = 3;
 
 pub fn tests() -> Vec<Test> {
-    let test = Test::new(two_nodes_follow_a_helm_release).in_node().needs([Dist, HELM, Plugins19]);
-    vec![test.needs(Kube::NEEDS).needs(kubelet::NEEDS).needs(worker::NEEDS)]
+    let tests = [
+        Test::new(two_nodes_follow_a_helm_release),
+        Test::new(real_pods_stop_a_rollout).needs([PROMTOOL]),
+    ];
+    let on_cluster = |test: Test| {
+        let test = test.in_node().needs([Dist, HELM, Plugins19]);
+        test.needs(Kube::NEEDS).needs(kubelet::NEEDS).needs(worker::NEEDS)
+    };
+    tests.map(on_cluster).into()
 }
 
 fn two_nodes_follow_a_helm_release() {
@@ -99,6 +110,52 @@ fn two_nodes_follow_a_helm_release() {
     wait_for("the lease", || !second.try_sh(&format!("test -e {lease}")).success());
 }
 
+fn real_pods_stop_a_rollout() {
+    let (cluster, _controllers) = (Cluster::start(), kubelet::start_controllers());
+    let [first, second] = &cluster.workers;
+    cluster.release("install", "", json!([]));
+    cluster.await_rollout();
+    let original = portmap_of(first);
+
+    println!("1: a portmap passes its trial on one node, and fails the pods there");
+    let values = json!({
+        "plugins": [{"source": "/plugins", "as": "subtle@1"}],
+        "pluginImage": "localhost/plugins:subtle",
+        "minReadySeconds": 50,
+        "metrics": {"enabled": true, "latencies": true},
+    });
+    cluster.release_with("upgrade", values);
+    wait_for("a node to change", || cluster.workers.iter().any(|it| portmap_of(it) != original));
+    let [stopped, spared] =
+        if portmap_of(first) == original { [second, first] } else { [first, second] };
+    let is_healthy = |worker: &Worker| {
+        cluster.pods().iter().any(|pod| pod["spec"]["nodeName"] == worker.name && is_ready(pod))
+    };
+    wait_for("its pod to be ready", || is_healthy(stopped));
+    let ready = Instant::now();
+    assert!(stopped.cni_shim("status")["tracing_until"].is_string());
+    cluster.create_pod(stopped, 8080);
+    wait_for("its pod to be not ready", || !is_healthy(stopped));
+
+    println!("2: an alert fires, and the other node keeps its plugins");
+    let mut page = String::new();
+    wait_for("the metrics to tell", || {
+        page = fetch(stopped, 9743, "/metrics");
+        sample(&page, r#"call_failures_total{plugin="portmap",verb="ADD"}"#) > Some(0)
+    });
+    assert_positive([&page, &page], &[firing("CniShimPodsFailing")]);
+    cluster.run_pod(spared, 8080);
+    thread::sleep(Duration::from_secs(70).saturating_sub(ready.elapsed()));
+    assert!(portmap_of(spared) == original && is_healthy(spared));
+
+    println!("3: helm rollback reaches the failing node");
+    cluster.helm().args(["rollback", "cni-shim", "1"]).run().ok();
+    cluster.await_rollout();
+    assert_eq!(portmap_of(stopped), original);
+    wait_for("the pod's hostPort", || answers(stopped, 8080));
+    assert!(stopped.cni_shim("status")["tracing_until"].is_null());
+}
+
 /// The bundle that serves portmap.
 fn portmap_of(worker: &Worker) -> String {
     let status = worker.cni_shim("status");
@@ -138,7 +195,9 @@ impl Cluster {
         worker::offer_image(&format!("localhost/cni-shim:{VERSION}"), &shipped("image.tar"));
         files::copy_program(Plugins19.path().join("portmap"), "/tmp/fixed/plugins/portmap");
         files::write_program("/tmp/faulty/plugins/portmap", FAULTY_PORTMAP);
-        for tag in ["fixed", "faulty"] {
+        let subtle = faulty(&Plugins19.path().join("portmap"), "subtle", REAL_POD, "no such chain");
+        files::copy_program(subtle, "/tmp/subtle/plugins/portmap");
+        for tag in ["fixed", "faulty", "subtle"] {
             let (name, root) = (format!("localhost/plugins:{tag}"), format!("/tmp/{tag}"));
             worker::offer_image(&name, image_of(root.as_ref(), &name, &[]).path());
         }
@@ -167,6 +226,10 @@ impl Cluster {
             "heal": {"enabled": true, "every": "10s"},
             "metrics": {"enabled": true},
         });
+        self.release_with(verb, values);
+    }
+
+    fn release_with(&self, verb: &str, values: Value) {
         let mut helm = self.helm();
         helm.args([verb, "cni-shim", "--values=-"]).arg(shipped("chart.tgz"));
         helm.run_with(values.to_string()).ok();
@@ -185,6 +248,11 @@ impl Cluster {
 
     /// Starts a web server behind a hostPort, and waits until it answers there.
     fn run_pod(&self, worker: &Worker, host_port: u16) {
+        self.create_pod(worker, host_port);
+        wait_for("the pod's hostPort", || answers(worker, host_port));
+    }
+
+    fn create_pod(&self, worker: &Worker, host_port: u16) {
         self.kube.create(&json!({
             "apiVersion": "v1",
             "kind": "Pod",
@@ -200,14 +268,13 @@ impl Cluster {
                 }],
             },
         }));
-        wait_for("the pod's hostPort", || answers(worker, host_port));
     }
 }
 
 /// Says what became of the pods, if the test fails.
 impl Drop for Cluster {
     fn drop(&mut self) {
-        if std::thread::panicking() {
+        if thread::panicking() {
             eprintln!("{:?}", self.kube.kubectl().args(["describe", "pods", "-A"]).run());
             for worker in &self.workers {
                 eprintln!("{:?}", worker.try_sh("tail /var/log/pods/kube-system_*/*/*.log"));

@@ -10,8 +10,13 @@ mod fleet;
 mod healing;
 mod kubelet;
 mod metrics;
+mod monitoring;
 mod pod;
 mod programs;
+mod prometheus;
+#[allow(dead_code)]
+#[path = "../shim/site.rs"]
+mod site;
 mod support;
 mod systemd;
 mod unattended;
@@ -25,6 +30,7 @@ fn main() -> ExitCode {
         systemd::tests(),
         pod::tests(),
         metrics::tests(),
+        monitoring::tests(),
         healing::tests(),
         chart::tests(),
         daemonset::tests(),

@@ -6,20 +6,25 @@ use cni_shim_lab::Component::{Containerd2, Plugins19};
 use cni_shim_lab::{Test, files, network, sh, wait_for};
 use serde_json::{Value, json};
 
-use crate::site::{REAL_POD, Site, assert_has, faulty, faulty_bridge, finding, syslog};
+use crate::site::{
+    Driver, REAL_POD, Site, assert_has, driven, faulty, faulty_bridge, finding, syslog,
+};
 use crate::support::on_node;
 
 pub fn tests() -> Vec<Test> {
     let tests = [
         Test::new(an_outage_is_told_once_and_outlasts_the_trace),
         Test::new(a_crash_a_hang_and_a_failing_del_count),
-        Test::new(one_add_in_three_is_a_warning_with_its_rate),
         Test::new(one_workload_is_no_error_of_the_node),
+        Test::new(a_pod_that_failed_before_a_change_does_not_speak_against_it),
         Test::new(a_foreign_file_is_named),
         Test::new(a_cni_shim_that_cannot_start_fails_no_pod),
         Test::new(a_failed_trial_leaves_no_secret_in_public),
     ];
-    tests.map(|test| on_node(test).needs([Containerd2])).into()
+    let driven =
+        [driven(one_add_in_three_is_a_warning_with_its_rate), driven(a_wrong_mtu_names_its_file)];
+    let tests = tests.into_iter().chain(driven.into_iter().flatten());
+    tests.map(|test| on_node(test).needs([Containerd2])).collect()
 }
 
 fn failures(site: &Site) -> Vec<Value> {
@@ -118,13 +123,39 @@ exec {:?}"#,
     assert_eq!(Vec::from_iter(rows), expected);
 }
 
-fn one_add_in_three_is_a_warning_with_its_rate() {
-    let site = Site::with_bridge();
+fn one_add_in_three_is_a_warning_with_its_rate(driver: Driver) {
+    let site = Site::driven_by(driver);
     let third = "echo >>/run/adds && [ $(($(wc -l </run/adds) % 3)) = 1 ]";
     site.dir.install(faulty_bridge(third, "netlink is busy"), "mine@1");
-    (0..6).for_each(|number| drop(site.run(&format!("pod{number}"))));
+    (0..6).for_each(|number| assert!(site.attempts(&format!("pod{number}")) <= 2));
     let found = finding(&site.dir, "pods-failing").unwrap();
     assert_has(&found, &["warning |", " attempts to start a pod (3", "netlink is busy"]);
+}
+
+fn a_wrong_mtu_names_its_file(driver: Driver) {
+    let (mut site, mut network) = (Site::driven_by(driver), network::bridge_chain("1.0.0"));
+    network["plugins"][0]["mtu"] = 7.into();
+    site.containerd.set_network(&network);
+    site.fail("web");
+    let change = format!("{} was changed", site.containerd.layout.conflist.display());
+    assert_has(
+        &finding(&site.dir, "pods-failing").unwrap(),
+        &["error |", "invalid argument", &change],
+    );
+}
+
+fn a_pod_that_failed_before_a_change_does_not_speak_against_it() {
+    let site = Site::with_bridge();
+    let install = |label: &str| {
+        let condition = format!("echo {label} $CNI_ARGS | grep -q NAME=bad");
+        site.dir.install(faulty_bridge(&condition, "no such network"), label);
+    };
+    install("mine@1");
+    site.run("good");
+    (0..2).for_each(|_| drop(site.fail("bad")));
+    install("mine@2");
+    site.fail("bad");
+    assert_has(&finding(&site.dir, "pods-failing").unwrap(), &["warning |", "no such network"]);
 }
 
 fn one_workload_is_no_error_of_the_node() {
@@ -132,7 +163,7 @@ fn one_workload_is_no_error_of_the_node() {
     site.dir
         .install(faulty_bridge("echo $CNI_ARGS | grep -q NAME=bad", "no such network"), "mine@1");
     site.run("good");
-    for replica in ["bad-7d9f-x2bcd", "bad-7d9f-k8wzt", "bad-7d9f-x2bcd"] {
+    for replica in ["bad-7d9f6c5b8-x2bcd", "bad-5c6b9d8f4-k8wzt", "bad-0", "bad-29876543-x2bcd"] {
         site.fail(replica);
     }
     assert_has(&finding(&site.dir, "pods-failing").unwrap(), &["warning |", "no such network"]);

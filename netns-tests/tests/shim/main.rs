@@ -7,6 +7,7 @@ mod discovery;
 mod disks;
 mod failures;
 mod falling_back;
+mod hazards;
 mod k3s;
 mod k3s_race;
 #[allow(dead_code)]
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
         disks::tests(),
         failures::tests(),
         falling_back::tests(),
+        hazards::tests(),
         k3s::tests(),
         lab::tests(),
         multus::tests(),

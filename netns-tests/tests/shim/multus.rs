@@ -146,6 +146,11 @@ impl Node {
             self.kube.kubectl().args(["get", kinds]).run().success()
         });
 
+        self.define_network("lan", "172.17.0.0/24", &["172.17.0.0/25"]);
+    }
+
+    /// A macvlan on the LAN, with addresses from whereabouts.
+    pub fn define_network(&self, name: &str, range: &str, exclude: &[&str]) {
         let settings = self.k3s.layout().conflist.with_file_name("whereabouts.d/whereabouts.conf");
         files::write(&settings, json!({"datastore": "kubernetes"}).to_string());
         let config = json!({
@@ -154,8 +159,8 @@ impl Node {
             "master": "lan0",
             "ipam": {
                 "type": "whereabouts",
-                "range": "172.17.0.0/24",
-                "exclude": ["172.17.0.0/25"],
+                "range": range,
+                "exclude": exclude,
                 "configuration_path": settings,
                 "kubernetes": {"kubeconfig": Kube::KUBECONFIG},
             },
@@ -163,14 +168,14 @@ impl Node {
         self.kube.create(&json!({
             "apiVersion": "k8s.cni.cncf.io/v1",
             "kind": "NetworkAttachmentDefinition",
-            "metadata": {"name": "lan"},
+            "metadata": {"name": name},
             "spec": {"config": config.to_string()},
         }));
     }
 
     /// In a root of its own with the mounts of upstream's DaemonSet. Of the stable directory's
     /// surroundings it sees nothing.
-    fn start_multus_daemon(&self) -> Daemon {
+    pub fn start_multus_daemon(&self) -> Daemon {
         let (root, stable) = (Path::new("/var/lib/multus-pod"), self.k3s.stable_dir());
         let config = json!({
             "chrootDir": "/hostroot",
@@ -251,10 +256,14 @@ impl Node {
     }
 
     fn spec(&self, name: &str) -> PodSpec {
+        self.spec_on(name, "lan")
+    }
+
+    pub fn spec_on(&self, name: &str, networks: &str) -> PodSpec {
         let object = self.kube.create(&json!({
             "apiVersion": "v1",
             "kind": "Pod",
-            "metadata": {"name": name, "annotations": {"k8s.v1.cni.cncf.io/networks": "lan"}},
+            "metadata": {"name": name, "annotations": {"k8s.v1.cni.cncf.io/networks": networks}},
             "spec": {"nodeName": "node", "containers": [{"name": "main", "image": "unused"}]},
         }));
         PodSpec::with_uid(name, object["metadata"]["uid"].as_str().unwrap())

@@ -2,13 +2,46 @@
 groups:
   - name: cni-shim
     rules:
+      - alert: CniShimPodsFailing
+        expr: >-
+          cni_shim_findings_by_id{id="pods-failing"} > 0
+          and ignoring (id, severity) cni_shim_findings{severity="error"} > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Pods do not start on {{ $labels.node }}. Run `cni-shim doctor` there.
+      - alert: CniShimSomePodsFailing
+        expr: >-
+          cni_shim_findings_by_id{id="pods-failing"} > 0
+          unless ignoring (id, severity) cni_shim_findings{severity="error"} > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Some pods fail on {{ $labels.node }}. Run `cni-shim trace show --failed` there.
       - alert: CniShimPodsWillFail
-        expr: cni_shim_findings{severity="error"} > 0
+        expr: >-
+          cni_shim_findings{severity="error"} > 0
+          unless ignoring (id, severity) cni_shim_findings_by_id{id="pods-failing"} > 0
         for: 10m
         labels:
           severity: critical
         annotations:
           summary: Pods will fail on {{ $labels.node }}. Run `cni-shim doctor` there.
+      - alert: CniShimBuildRejected
+        expr: cni_shim_findings_by_id{id="build-rejected"} > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A new build of a plugin was rejected on {{ $labels.node }}. Run `cni-shim doctor` there.
+      - alert: CniShimBuildOutdated
+        expr: cni_shim_findings_by_id{id="build-outdated"} > 0
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: A build on {{ $labels.node }} hides a newer one. Run `cni-shim doctor` there.
       - alert: CniShimChangeRefused
         expr: increase(cni_shim_changes_refused_total[15m]) > 0
         labels:
@@ -22,13 +55,14 @@ groups:
           severity: warning
         annotations:
           summary: k3s was upgraded on {{ $labels.node }}, and its plugins were not. Run `cni-shim doctor` there.
-      - alert: CniShimPluginOverwritten
-        expr: cni_shim_plugin_info{bundle="(foreign)"}
-        for: 30m
+      # heal ends each of these faults within minutes, so only their number shows that something is wrong.
+      - alert: CniShimRepairsRepeat
+        expr: >-
+          changes(cni_shim_heal_repairs_total{outcome="done",kind=~"stable-directory|lost-rules|dead-pod"}[6h]) >= 6
         labels:
           severity: warning
         annotations:
-          summary: An installer has replaced {{ $labels.plugin }} on {{ $labels.node }}. Run `cni-shim status` there.
+          summary: heal keeps repairing {{ $labels.kind }} on {{ $labels.node }}. Its syslog says what breaks.
       - alert: CniShimHealIncomplete
         expr: cni_shim_heal_succeeded == 0
         for: 30m
@@ -43,10 +77,13 @@ groups:
           severity: info
         annotations:
           summary: Someone has taken {{ $labels.node }} off the declared plugins. Run `cni-shim status` there.
-      # This metric is kube-state-metrics's.
+      # This metric is kube-state-metrics's. Every node is unavailable for a while during a rollout,
+      # so it waits only if no further node has been updated.
       - alert: CniShimRolloutBlocked
-        expr: kube_daemonset_status_number_unavailable{daemonset="cni-shim"} > 0
-        for: 30m
+        expr: >-
+          kube_daemonset_status_number_unavailable{daemonset="cni-shim"} > 0
+          unless changes(kube_daemonset_status_updated_number_scheduled{daemonset="cni-shim"}[15m]) > 0
+        for: 15m
         labels:
           severity: warning
         annotations:

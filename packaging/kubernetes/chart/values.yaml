@@ -26,8 +26,9 @@ trial: true
 # How many nodes may be without a ready pod, as a number or a percentage. A node that is offline
 # counts, so with 1 a single offline node stops a rollout.
 maxUnavailable: 1
-# How long a node's pod must be ready before the next node is changed.
-minReadySeconds: 10
+# How long a node's pod must stay ready before the next node is changed. This is the time in which
+# real pods can show that the new builds fail. Its last 30 seconds may go unnoticed.
+minReadySeconds: 120
 
 nodeSelector:
   kubernetes.io/os: linux
@@ -45,9 +46,14 @@ metrics:
   # Empty listens on every address of the node.
   address: ""
   port: 9743
-  # These two need the Prometheus Operator. `labels` are those by which it selects them.
+  # Trace every call, so that the latencies cover all pods. It makes each call a little slower.
+  latencies: false
+  # These two need the Prometheus Operator.
   podMonitor: false
   alerts: false
+  # A ConfigMap with a dashboard for Grafana.
+  dashboard: false
+  # For those three, so that Prometheus and Grafana select them.
   labels: {}
 
 # For each container.

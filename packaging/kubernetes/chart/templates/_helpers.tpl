@@ -6,10 +6,10 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 {{- end }}
 
-{{/* The metadata of what the Prometheus Operator reads. */}}
+{{/* The metadata of what the Prometheus Operator and Grafana read. */}}
 {{- define "cni-shim.monitoringMetadata" -}}
 {{- if not .Values.metrics.enabled }}
-{{- fail "metrics.podMonitor and metrics.alerts need metrics.enabled=true" }}
+{{- fail "metrics.podMonitor, metrics.alerts and metrics.dashboard need metrics.enabled=true" }}
 {{- end -}}
 name: {{ .Release.Name | quote }}
 namespace: {{ .Release.Namespace | quote }}

@@ -12,7 +12,8 @@ spec:
   selector:
     matchLabels:
       {{- include "cni-shim.labels" . | nindent 6 }}
-  # An update stops at the first nodes that refuse it, or on which doctor finds an error.
+  # An update stops at the first nodes that refuse it, or on which doctor finds an error, as it
+  # does when real pods fail. A node whose pod is not ready gets the next update at once.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -110,7 +111,17 @@ spec:
               command: [cni-shim, doctor]
             periodSeconds: 30
             timeoutSeconds: 25
-            failureThreshold: 2
+            failureThreshold: 1
+          {{- if .Values.metrics.latencies }}
+          # Tracing ends with the pod, and so with the value or the release.
+          lifecycle:
+            postStart:
+              exec:
+                command: [cni-shim, trace, "on", --for=always]
+            preStop:
+              exec:
+                command: [cni-shim, trace, "off"]
+          {{- end }}
           {{- include "cni-shim.onNode" . | nindent 10 }}
 
       volumes:
