@@ -53,8 +53,8 @@ pub fn read(mut runtime: Runtime, config: &Path, daemon: Daemon) -> Option<Runti
     runtime.config = root.map(|_| config.into());
     let mut cri = merged(config, &files, &mut runtime);
 
-    let is_in_files = stated.is_some()
-        && ["bin_dir", "bin_dirs"].iter().any(|key| is_given(lookup(&cri, &["cni", key])));
+    let cni = cri.get("cni").and_then(Value::as_table);
+    let is_in_files = stated.is_some() && (gives(cni, "bin_dir") || gives(cni, "bin_dirs"));
     let mut is_known = is_in_files || runtime.k3s.is_some();
     match answer.map(|answer| answer.config) {
         Some(Config::Merged(all)) => {
@@ -79,8 +79,8 @@ fn version_of(file: &Table) -> Option<i64> {
     file.get("version")?.as_integer()
 }
 
-fn is_given(value: Option<&Value>) -> bool {
-    value.is_some_and(|value| value.as_str() != Some(""))
+fn gives(cni: Option<&Table>, key: &str) -> bool {
+    cni.and_then(|cni| cni.get(key)).is_some_and(|value| value.as_str() != Some(""))
 }
 
 /// The versions whose tables count in a file of this `version`. Of two, the newer table wins.
@@ -105,7 +105,7 @@ fn merged(config: &Path, files: &[(PathBuf, Table)], runtime: &mut Runtime) -> T
         (false, true) => 2,
         (false, false) => 1,
     };
-    runtime.setting = setting(config, cri_plugin(stated.unwrap_or(unstated)), "bin_dir");
+    let mut deciding = (config, cri_plugin(stated.unwrap_or(unstated)), None);
 
     let mut cri = Table::new();
     for (file, table) in files {
@@ -120,22 +120,56 @@ fn merged(config: &Path, files: &[(PathBuf, Table)], runtime: &mut Runtime) -> T
         };
         for plugin in tables_read(version, runtime.kind, runtime.release).map(cri_plugin) {
             let Some(Value::Table(new)) = lookup(table, &["plugins", plugin]) else { continue };
+            let cni = new.get("cni").and_then(Value::as_table);
             if !is_release_2 {
                 cri.clear();
-                runtime.setting = setting(file, plugin, "bin_dir");
             }
-            for key in ["bin_dir", "bin_dirs"] {
-                if is_given(lookup(new, &["cni", key])) {
-                    runtime.setting = setting(file, plugin, key);
-                }
+            if !is_release_2 || gives(cni, "bin_dir") || gives(cni, "bin_dirs") {
+                deciding = (file, plugin, cni);
             }
+            let new = as_read(new, plugin, runtime);
             let types = [("bin_dir", "string"), ("bin_dirs", "array"), ("conf_dir", "string")];
             fault = fault.or_else(|| wrong_type(new.get("cni")?.as_table()?, &types));
-            merge(&mut cri, new);
+            merge(&mut cri, &new);
         }
         runtime.unreadable.extend(fault.map(|fault| (file.clone(), fault)));
     }
+
+    let (file, plugin, cni) = deciding;
+    let is_list = has_bin_dirs(runtime) && (plugin == cri_plugin(3) || gives(cni, "bin_dirs"));
+    let is_after_2_0 = runtime.release.is_some() || stated >= Some(4) || gives(cni, "bin_dirs");
+    runtime.setting = Setting {
+        file: file.into(),
+        table: format!("plugins.\"{plugin}\".cni"),
+        key: if is_list { "bin_dirs" } else { "bin_dir" },
+        replaces_bin_dir: is_list && gives(cni, "bin_dir"),
+        may_be_containerd_2_0: is_list && !is_after_2_0,
+        flag: None,
+    };
     cri
+}
+
+/// `bin_dirs` came with containerd 2.1.
+fn has_bin_dirs(runtime: &Runtime) -> bool {
+    runtime.kind == Kind::Containerd2 && runtime.release != Some((2, 0))
+}
+
+/// The table of `plugin`, with only the keys for bin dirs that this release acts on.
+fn as_read(table: &Table, plugin: &str, runtime: &Runtime) -> Table {
+    let mut table = table.clone();
+    let Some(Value::Table(cni)) = table.get_mut("cni") else { return table };
+    if !has_bin_dirs(runtime) {
+        cni.remove("bin_dirs");
+    } else if plugin != cri_plugin(3) {
+        // The migration of an older table turns its `bin_dir` into a list.
+        if cni.get("bin_dir").and_then(Value::as_str).is_some_and(|dir| !dir.is_empty()) {
+            let dirs = Vec::from_iter(cni.remove("bin_dir"));
+            cni.insert("bin_dirs".into(), dirs.into());
+        }
+    } else if runtime.release >= Some((2, 4)) {
+        cni.remove("bin_dir");
+    }
+    table
 }
 
 /// Says which of `keys` has another type than the one beside it, as in `version = "2"`.
@@ -144,10 +178,6 @@ fn wrong_type(table: &Table, keys: &[(&str, &str)]) -> Option<String> {
         let found = table.get(*key)?.type_str();
         (found != *wanted).then(|| format!("`{key}` must be of type {wanted}, not {found}"))
     })
-}
-
-fn setting(file: &Path, plugin: &str, key: &'static str) -> Setting {
-    Setting { file: file.into(), table: format!("plugins.\"{plugin}\".cni"), key, flag: None }
 }
 
 /// The files in the order in which containerd merges them.
@@ -192,7 +222,7 @@ fn apply(cri: &Table, runtime: &mut Runtime) {
     // Beside a `bin_dir`, containerd accepts only the `bin_dirs` that is its default.
     if let Some(dir) = path(cni("bin_dir")) {
         runtime.bin_dirs = vec![dir];
-    } else if runtime.kind == Kind::Containerd2 && !bin_dirs.is_empty() {
+    } else if !bin_dirs.is_empty() {
         runtime.bin_dirs = bin_dirs;
     }
     if let Some(dir) = path(cni("conf_dir")) {

@@ -12,7 +12,7 @@ pub fn read(config: &Path, drop_ins: &Path, daemon: Option<&Process>) -> Runtime
         file: file.into(),
         table: "crio.network".into(),
         key: "plugin_dirs",
-        flag: None,
+        ..Setting::default()
     };
     let mut runtime = Runtime {
         kind: Kind::CriO,

@@ -91,6 +91,11 @@ pub fn flags<'a>(args: &'a [String], names: &[&str]) -> impl Iterator<Item = &'a
     })
 }
 
+/// Whether the value of a switch means "on", to Go's flags or to its YAML.
+pub fn is_true(value: &str) -> bool {
+    ["true", "t", "1", "yes", "y", "on"].iter().any(|word| value.eq_ignore_ascii_case(word))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

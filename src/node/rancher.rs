@@ -1,6 +1,6 @@
 //! The settings of k3s and RKE2, which take them in the same ways.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::slice;
 
@@ -14,11 +14,10 @@ use super::{input, same_file};
 pub struct Settings {
     /// `k3s` or `rke2`.
     program: &'static str,
+    /// What the configuration files give, as flags, and then the command line.
     args: Vec<String>,
     /// As `NAME=value`.
     environment: Vec<String>,
-    /// `config.yaml`, then its drop-ins.
-    files: Vec<Value>,
     /// The data dir that the running program was unpacked into.
     running_from: Option<PathBuf>,
     /// The files that could not be read, each with the reason.
@@ -52,16 +51,40 @@ impl Settings {
         }
 
         let default = format!("etc/rancher/{program}/config.yaml");
-        let config = root.join(settings.given(&["config", "c"], "CONFIG_FILE").unwrap_or(&default));
+        let named = settings.variable("CONFIG_FILE").or_else(|| settings.flag(&["config", "c"]));
+        let config = root.join(named.unwrap_or(&default));
+        let configured = settings.read_files(config);
+        settings.args.splice(..0, configured);
+        settings
+    }
+
+    /// The flags that `config` and its drop-ins stand for. A later `key` replaces an earlier one,
+    /// and `key+` adds to it.
+    fn read_files(&mut self, config: PathBuf) -> Vec<String> {
         let mut drop_ins = input::matching(Path::new(&format!("{}.d", config.display())), "*");
-        drop_ins.retain(|file| file.extension().is_some_and(|end| end == "yaml" || end == "yml"));
+        drop_ins.retain(|file| {
+            let name = file.to_string_lossy().to_lowercase();
+            name.ends_with(".yaml") || name.ends_with(".yml")
+        });
+        let mut flags = BTreeMap::<String, Vec<String>>::new();
         for file in [config].into_iter().chain(drop_ins).filter(|file| file.is_file()) {
-            match read_yaml(&file) {
-                Ok(document) => settings.files.push(document),
-                Err(error) => settings.unreadable.push((file, format!("{error:#}"))),
+            let document = read_yaml(&file).unwrap_or_else(|error| {
+                self.unreadable.push((file, format!("{error:#}")));
+                Value::Null
+            });
+            for (key, value) in document.as_object().into_iter().flatten() {
+                let name = key.strip_suffix('+').unwrap_or(key);
+                let of_key = flags.entry(name.into()).or_default();
+                if name == key {
+                    of_key.clear();
+                }
+                let items = value.as_array().map_or(slice::from_ref(value), Vec::as_slice);
+                of_key.extend(items.iter().filter(|item| !item.is_null()).map(|item| {
+                    format!("--{name}={}", item.as_str().map_or(item.to_string(), String::from))
+                }));
             }
         }
-        settings
+        flags.into_values().flatten().collect()
     }
 
     /// Takes the arguments and variables from a systemd unit, an OpenRC script or an env file.
@@ -79,19 +102,26 @@ impl Settings {
         }
     }
 
-    fn given(&self, flags: &[&str], variable: &str) -> Option<&str> {
-        let prefix = format!("{}_{variable}=", self.program.to_uppercase());
-        let variable = || self.environment.iter().rev().find_map(|pair| pair.strip_prefix(&prefix));
-        process::flag(&self.args, flags).or_else(variable).filter(|value| !value.is_empty())
+    fn variable(&self, name: &str) -> Option<&str> {
+        let prefix = format!("{}_{name}=", self.program.to_uppercase());
+        let value = self.environment.iter().rev().find_map(|pair| pair.strip_prefix(&prefix));
+        value.filter(|value| !value.is_empty())
     }
 
-    fn configured(&self, key: &str) -> Option<&str> {
-        self.files.iter().rev().find_map(|file| file[key].as_str())
+    fn flag(&self, names: &[&str]) -> Option<&str> {
+        process::flag(&self.args, names).filter(|value| !value.is_empty())
     }
 
+    /// The data dir that the environment names. k3s unpacks itself there, whatever its flags say.
+    fn dir_in_variable(&self) -> Option<PathBuf> {
+        self.variable("DATA_DIR").map(|dir| Path::new("/").join(dir))
+    }
+
+    /// The data dirs of the command line, the files and the environment, in that order.
     fn named_dirs(&self) -> impl Iterator<Item = PathBuf> {
-        let named = [self.given(&["data-dir", "d"], "DATA_DIR"), self.configured("data-dir")];
-        named.into_iter().flatten().map(|dir| Path::new("/").join(dir))
+        let given = Vec::from_iter(process::flags(&self.args, &["data-dir", "d"]));
+        let given = given.into_iter().rev().filter(|dir| !dir.is_empty());
+        given.map(|dir| Path::new("/").join(dir)).chain(self.dir_in_variable())
     }
 
     fn default_dir(&self) -> PathBuf {
@@ -103,7 +133,8 @@ impl Settings {
     pub fn data_dir(&self) -> Option<PathBuf> {
         let default = self.default_dir();
         let is_in_use = ["agent", "data", "server"].iter().any(|dir| default.join(dir).is_dir());
-        let mut dirs = self.running_from.clone().into_iter().chain(self.named_dirs());
+        let unpacked = [self.running_from.clone(), self.dir_in_variable()];
+        let mut dirs = unpacked.into_iter().flatten().chain(self.named_dirs());
         let is_in_use = is_in_use || !self.unreadable.is_empty();
         dirs.find(|dir| dir.is_dir()).or(is_in_use.then_some(default))
     }
@@ -111,43 +142,39 @@ impl Settings {
     /// The data dir that has `agent/etc`, for a k3s that runs from `data_dir`.
     ///
     /// k3s runs from the default data dir whenever its release is unpacked there, as after a
-    /// `sudo k3s kubectl`. It still writes its configurations in the one that it was given.
+    /// `sudo k3s kubectl`, or else from the one in its environment. It still writes its
+    /// configurations in the one that it was given.
     pub fn dir_of_agent(&self, data_dir: &Path) -> PathBuf {
         let named = self.named_dirs().find(|dir| dir.join("agent/etc").is_dir());
-        let named = named.filter(|_| same_file(data_dir, &self.default_dir()));
+        let mut overriding = self.dir_in_variable().into_iter().chain([self.default_dir()]);
+        let named = named.filter(|_| overriding.any(|dir| same_file(data_dir, &dir)));
         named.unwrap_or_else(|| data_dir.into())
     }
 
     /// The flags for the built-in kubelet.
     pub fn kubelet_args(&self) -> Vec<String> {
-        let values =
-            self.files.iter().flat_map(|file| [&file["kubelet-arg"], &file["kubelet-arg+"]]);
-        let configured =
-            values.flat_map(|value| value.as_array().map_or(slice::from_ref(value), Vec::as_slice));
-        let given = process::flags(&self.args, &["kubelet-arg"]);
-        let args = configured.filter_map(Value::as_str).chain(given).map(|arg| format!("--{arg}"));
+        let args = process::flags(&self.args, &["kubelet-arg"]).map(|arg| format!("--{arg}"));
         let endpoint =
             self.external_runtime().map(|it| format!("--container-runtime-endpoint={it}"));
         endpoint.into_iter().chain(args).collect()
     }
 
     pub fn without_flannel(&self) -> bool {
-        self.setting("flannel-backend") == Some("none")
+        self.flag(&["flannel-backend"]) == Some("none")
     }
 
     /// The socket of the runtime that replaces the built-in one. Docker does not count, since it
     /// gets the built-in one's directories.
     pub fn external_runtime(&self) -> Option<&str> {
-        self.setting("container-runtime-endpoint").filter(|it| !it.is_empty() && !self.has_docker())
+        self.flag(&["container-runtime-endpoint"]).filter(|_| !self.has_docker())
     }
 
     pub fn has_docker(&self) -> bool {
-        self.args.iter().any(|arg| arg == "--docker" || arg == "--docker=true")
-            || self.files.iter().rev().find_map(|file| file["docker"].as_bool()) == Some(true)
-    }
-
-    fn setting(&self, key: &str) -> Option<&str> {
-        process::flag(&self.args, &[key]).or_else(|| self.configured(key))
+        let value = |arg: &String| match arg.as_str() {
+            "--docker" => Some(true),
+            _ => arg.strip_prefix("--docker=").map(process::is_true),
+        };
+        self.args.iter().rev().find_map(value) == Some(true)
     }
 }
 

@@ -60,6 +60,10 @@ pub(super) struct Setting {
     pub file: PathBuf,
     pub table: String,
     pub key: &'static str,
+    /// The table has a `bin_dir`, which containerd would prefer to `key`, refuse or ignore.
+    pub replaces_bin_dir: bool,
+    /// The release is unknown, and may be one that ignores `key`.
+    pub may_be_containerd_2_0: bool,
     /// A flag of the daemon that overrides the file.
     pub flag: Option<&'static str>,
 }
@@ -150,7 +154,7 @@ impl Runtime {
     }
 
     fn edit_to_use(&self, stable_dir: &Path) -> String {
-        let Setting { file, table, key, flag } = &self.setting;
+        let Setting { file, table, key, flag, .. } = &self.setting;
         if let Some(flag) = flag {
             return format!("restart {} with `--{flag} {}`", self.name, stable_dir.display());
         }
@@ -166,7 +170,15 @@ impl Runtime {
         } else {
             file.display().to_string()
         };
-        format!("set `{key} = {value}` under [{table}] in {place} and restart {}", self.name)
+        let mut edit = format!("set `{key} = {value}` under [{table}] in {place}");
+        if self.setting.replaces_bin_dir {
+            edit += ", remove `bin_dir` there,";
+        }
+        edit += &format!(" and restart {}", self.name);
+        if self.setting.may_be_containerd_2_0 {
+            edit += &format!(" (containerd 2.0 takes `bin_dir = {dir}` instead)");
+        }
+        edit
     }
 
     pub(super) fn assume_bin_dirs(&mut self, reason: &str) {

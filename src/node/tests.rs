@@ -1,5 +1,6 @@
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::process::Command;
 
 use tempfile::TempDir;
 
@@ -25,6 +26,54 @@ fn containerd_in(root: &TempDir) -> Option<Runtime> {
 fn containerd_with(root: &TempDir, program: Option<PathBuf>) -> Option<Runtime> {
     let daemon = Daemon { state: Some(root.path().join("state")), program };
     containerd::read(Runtime::new("containerd"), &root.path().join("config.toml"), daemon)
+}
+
+/// A containerd that gives its `release`, and fails to print its configuration.
+fn containerd_of(release: &str, config: &str) -> Runtime {
+    let script = format!("#!/bin/sh\n[ $1 = --version ] && echo containerd path v{release}.0");
+    let root = tree(&[("config.toml", config), ("script", &script)]);
+    // A program that this process wrote could still be open in another test's child.
+    let mut install = Command::new("install");
+    assert!(install.args(["script", "containerd"]).current_dir(&root).status().unwrap().success());
+    containerd_with(&root, Some(root.path().join("containerd"))).unwrap()
+}
+
+#[test]
+fn each_release_reads_its_own_key_for_bin_dirs() {
+    let (one, many) = ("bin_dir = '/one'", "bin_dirs = ['/many']");
+    for (release, config, bin_dir) in [
+        ("2.4", format!("version = 4\n{V3}\n{one}"), "/opt/cni/bin"),
+        ("2.4", format!("version = 3\n{V3}\n{one}\n{many}"), "/many"),
+        ("2.4", format!("version = 2\n{V2}\n{one}"), "/one"),
+        ("2.4", format!("version = 2\n{V2}\n{one}\n{V3}\nconf_dir = '/n'"), "/one"),
+        ("2.3", format!("version = 4\n{V3}\n{one}"), "/one"),
+        ("2.1", format!("version = 3\n{V3}\n{many}"), "/many"),
+        ("2.0", format!("version = 3\n{V3}\n{many}"), "/opt/cni/bin"),
+    ] {
+        let found = containerd_of(release, &config).bin_dirs;
+        assert_eq!(found, [Path::new(bin_dir)], "{release}: {config}");
+    }
+}
+
+#[test]
+fn the_remedy_sets_a_key_that_the_release_reads() {
+    let (one, many) = ("set `bin_dir = \"/s\"`", "set `bin_dirs = [\"/s\"]`");
+    let (removal, of_2_0) = ("remove `bin_dir`", "containerd 2.0 takes `bin_dir = \"/s\"`");
+    for (release, config, expected) in [
+        ("2.4", "version = 4".into(), &[many][..]),
+        ("2.4", String::new(), &[many]),
+        ("2.4", format!("version = 3\n{V3}\nbin_dir = '/a'"), &[many, removal]),
+        ("2.4", format!("version = 2\n{V2}\nbin_dir = '/a'"), &[one]),
+        ("2.1", format!("version = 3\n{V3}\nbin_dir = '/a'"), &[many, removal]),
+        ("2.0", format!("version = 3\n{V3}\nbin_dirs = ['/a']"), &[one]),
+        ("1.7", format!("version = 2\n{V2}\nbin_dirs = ['/a']"), &[one]),
+        ("unknown", "version = 4".into(), &[many]),
+        ("unknown", "version = 3".into(), &[many, of_2_0]),
+    ] {
+        let remedy = containerd_of(release, &config).remedy(Path::new("/s"));
+        let said = [one, many, removal, of_2_0].into_iter().filter(|it| remedy.contains(it));
+        assert_eq!(Vec::from_iter(said), expected, "{release}: {config}: {remedy}");
+    }
 }
 
 #[test]
@@ -99,6 +148,8 @@ fn the_data_dir_is_found_wherever_k3s_takes_it_from() {
     for (file, text) in [
         ("etc/rancher/k3s/config.yaml", "\u{feff}# edge\r\ndata-dir: \"@\"\r\n"),
         ("etc/rancher/k3s/config.yaml.d/10-disk.yml", "data-dir: @"),
+        ("etc/rancher/k3s/config.yaml.d/10-disk.YAML", "data-dir: @"),
+        ("etc/rancher/k3s/config.yaml.d/10-disk.yaml", "data-dir+: @"),
         (unit, "Description=It's k3s\nExecStart=/bin/k3s \\\n server \\\n\t'-d' \\\n\t'@' \\\n\n"),
         (unit, "ExecStart=/bin/k3s agent \"--data-dir=@\"\n#ExecStart=/bin/k3s -d /usr\n"),
         ("etc/systemd/system/k3s-agent.service.d/a.conf", "Environment=A=b \"K3S_DATA_DIR=@\""),
@@ -109,6 +160,60 @@ fn the_data_dir_is_found_wherever_k3s_takes_it_from() {
         let found = Settings::read("k3s", root.path(), &[]).data_dir();
         assert_eq!(found.as_deref(), Some(data.path()), "{text}");
     }
+}
+
+fn k3s_settings(files: &[(&str, &str)]) -> Settings {
+    Settings::read("k3s", tree(files).path(), &[])
+}
+
+#[test]
+fn k3s_takes_its_config_file_from_the_variable_before_the_flag() {
+    for (variable, expected) in [("a.yaml", "--from=variable"), ("", "--from=flag")] {
+        let unit =
+            format!("Environment=K3S_CONFIG_FILE={variable}\nExecStart=k3s server -c b.yaml");
+        let settings = k3s_settings(&[
+            ("etc/systemd/system/k3s.service", &unit),
+            ("a.yaml", "kubelet-arg: from=variable"),
+            ("b.yaml", "kubelet-arg: from=flag"),
+        ]);
+        assert_eq!(settings.kubelet_args(), [expected]);
+    }
+}
+
+#[test]
+fn k3s_unpacks_where_the_variable_says_and_keeps_its_agent_where_the_flag_says() {
+    let (unpacked, agent) = (tree(&[("data/cni/cni", "")]), tree(&[("agent/etc/a", "")]));
+    let (unpacked, agent) = (unpacked.path(), agent.path());
+    let unit = format!("Environment=K3S_DATA_DIR={unpacked:?}\nExecStart=k3s server -d {agent:?}");
+    let settings = k3s_settings(&[("etc/systemd/system/k3s.service", &unit)]);
+    assert_eq!(settings.data_dir().as_deref(), Some(unpacked));
+    assert_eq!(settings.dir_of_agent(unpacked), agent);
+}
+
+#[test]
+fn a_drop_in_of_k3s_replaces_a_value_unless_its_key_ends_in_a_plus() {
+    let with = |drop_in| {
+        k3s_settings(&[
+            ("etc/systemd/system/k3s.service", "ExecStart=k3s server --kubelet-arg flag"),
+            (
+                "etc/rancher/k3s/config.yaml",
+                "kubelet-arg: [a, b]\nflannel-backend: none\ndocker: true",
+            ),
+            ("etc/rancher/k3s/config.yaml.d/1.yaml", drop_in),
+            ("etc/rancher/k3s/config.yaml.d/2.yaml.bak", "kubelet-arg: [unread]"),
+        ])
+    };
+    for (drop_in, expected) in [
+        ("kubelet-arg: [c]", "--c --flag"),
+        ("kubelet-arg: []", "--flag"),
+        ("kubelet-arg:", "--flag"),
+        ("kubelet-arg+: [c, d]", "--a --b --c --d --flag"),
+        ("kubelet-arg+: c", "--a --b --c --flag"),
+    ] {
+        assert_eq!(with(drop_in).kubelet_args().join(" "), expected, "{drop_in}");
+    }
+    assert!(with("").without_flannel() && !with("flannel-backend:").without_flannel());
+    assert!(with("docker: 'true'").has_docker() && !with("docker: 'false'").has_docker());
 }
 
 #[test]
