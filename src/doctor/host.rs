@@ -47,11 +47,11 @@ fn cgroup_driver(runtime: &Runtime, kubelet: &Kubelet) -> Option<Finding> {
         return None;
     }
     let config = kubelet.config.as_ref()?;
-    // Since 1.31 kubelet asks a runtime that can answer, so there an unset driver is no fault.
-    let default = (runtime.kind == Kind::Containerd1).then_some("cgroupfs");
-    let kubelets = kubelet.cgroup_driver.as_deref().or(default)?;
+    let kubelets = kubelet.cgroup_driver.as_deref().unwrap_or("cgroupfs");
     let runtimes = if runtime.systemd_cgroup { "systemd" } else { "cgroupfs" };
-    (kubelets != runtimes).then(|| {
+    // containerd 1 cannot tell kubelet its driver.
+    let keeps_its_own = || runtime.kind == Kind::Containerd1 || !kubelet.asks_for_cgroup_driver();
+    (kubelets != runtimes && keeps_its_own()).then(|| {
         let name = &runtime.name;
         let setting = match runtime.kind {
             Kind::CriO => format!("cgroup_manager = {kubelets:?}"),

@@ -1,4 +1,5 @@
 //! Asks a running containerd's own program which release it is, and what it makes of its files.
+//! kubelet is asked only for its release.
 //!
 //! Releases differ in how they read a file, and distributions change the defaults: Debian's 2.1
 //! searches `/usr/lib/cni` first. Only the program knows.
@@ -38,18 +39,13 @@ pub enum Config {
 
 /// The file that `daemon` runs, even if a package upgrade has replaced it since.
 pub fn program_of(daemon: &Process) -> Option<PathBuf> {
-    let is_containerd = |path: &PathBuf| {
-        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"containerd"))
+    let is_its = |path: &PathBuf| {
+        path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(daemon.name.as_bytes()))
     };
     match daemon.executable() {
-        Some(executable) => is_containerd(&executable).then(|| daemon.executable_link()),
+        Some(executable) => is_its(&executable).then(|| daemon.executable_link()),
         // Reading that link takes CAP_SYS_PTRACE.
-        None => daemon
-            .args
-            .first()
-            .map(PathBuf::from)
-            .filter(|it| it.is_absolute())
-            .filter(is_containerd),
+        None => daemon.args.first().map(PathBuf::from).filter(|it| it.is_absolute()).filter(is_its),
     }
 }
 
@@ -71,7 +67,7 @@ pub fn ask(program: &Path, config: &Path, files: &[(PathBuf, Table)]) -> Option<
         return Some(answer);
     }
 
-    let release = release_in(&String::from_utf8_lossy(&run(program, &["--version"])?.stdout))?;
+    let release = release_of(program)?;
     // 2.0 migrates an older file when it starts, but not when it prints its configuration.
     let told = if release == (2, 0) { Some(Config::Untold) } else { dump(program, config) };
     let config = match told {
@@ -84,6 +80,12 @@ pub fn ask(program: &Path, config: &Path, files: &[(PathBuf, Table)]) -> Option<
     memo.keep(&answer);
     *last = Some((memo.question, answer.clone()));
     Some(answer)
+}
+
+/// The release of a kubelet. Its program is as costly to start as containerd's.
+pub fn kubelet_release(program: &Path) -> Option<Release> {
+    let memo = Memo { name: "kubelet".into(), question: format!("{:?}", Stamp::of(program)?) };
+    memo.recall().or_else(|| release_of(program).inspect(|release| memo.keep(release)))
 }
 
 fn dump(program: &Path, config: &Path) -> Option<Config> {
@@ -100,9 +102,15 @@ fn run(path: &Path, args: &[&str]) -> Option<Output> {
     Program { path, args, env: &[], stdin: b"", timeout: TIMEOUT }.run().ok()
 }
 
-/// Reads a line such as `containerd github.com/containerd/containerd/v2 v2.1.4 75cb2b7`.
-fn release_in(banner: &str) -> Option<Release> {
-    let version = banner.strip_prefix("containerd ")?.split_whitespace().nth(1)?;
+/// Reads a line such as `containerd github.com/containerd/containerd/v2 v2.1.4 75cb2b7`, or
+/// `Kubernetes v1.34.1`.
+fn release_of(program: &Path) -> Option<Release> {
+    let banner = String::from_utf8(run(program, &["--version"])?.stdout).ok()?;
+    let (["containerd", _, version, ..] | ["Kubernetes", version, ..]) =
+        Vec::from_iter(banner.split_whitespace())[..]
+    else {
+        return None;
+    };
     let mut numbers = version.trim_start_matches('v').split('.').map(str::parse);
     Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
