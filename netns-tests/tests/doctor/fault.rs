@@ -7,11 +7,15 @@ use cni_shim_lab::{Component, Output, Run, StableDir, Test, files, network};
 pub const CONFLIST: &str = "/etc/cni/net.d/10-lab.conflist";
 
 /// What every script can use. It runs in `/tmp`, and doctor is given any files `given*` there.
+///
+/// To the shell, an unquoted `[table]` is a pattern for one letter. With a file for each letter, a
+/// script that forgets the quotes fails on every machine, and not only on some.
 const PRELUDE: &str = r#"
     BIN=/opt/cni/bin NET=/etc/cni/net.d CONTAINERD=/etc/containerd/config.toml
     CNI='[plugins."io.containerd.cri.v1.runtime".cni]'
     CRI_2='plugins."io.containerd.grpc.v1.cri"'
     cd /tmp
+    touch a b c d e f g h i j k l m n o p q r s t u v w x y z
     put() { file=$1; shift; mkdir -p "$(dirname "$file")"; printf '%s\n' "$@" >"$file"; }
     plugin() { install -D /tmp/source/bridge "$1"; }
     network() { put $NET/05-first.conf "{\"cniVersion\": \"1.0.0\", \"name\": \"first\", $1}"; }

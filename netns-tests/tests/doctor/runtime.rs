@@ -26,7 +26,7 @@ pub fn faults() -> Vec<Fault> {
             "a_flag_of_crio",
             format!(
                 r#"{RUN} {CRIO}; cp containerd crio
-                put /etc/crio/crio.conf [crio.network] "plugin_dirs = ['$BIN']"
+                put /etc/crio/crio.conf '[crio.network]' "plugin_dirs = ['$BIN']"
                 ./crio --cni-plugin-dir '/a, /b,' --cni-plugin-dir=/c </dev/null >/dev/null 2>&1 &
                 cat started"#
             ),
@@ -84,7 +84,7 @@ pub fn faults() -> Vec<Fault> {
         error(
             "runtime-other-dir",
             "crio",
-            format!("{CRIO}; put /etc/crio/crio.conf.d/9 [crio.network] 'plugin_dirs=[\"/a\"]'"),
+            format!("{CRIO}; put /etc/crio/crio.conf.d/9 '[crio.network]' 'plugin_dirs=[\"/a\"]'"),
         )
         .says("[crio.network] in /etc/crio/crio.conf.d/9"),
         error(
