@@ -12,6 +12,9 @@ use crate::{Component, Guest, node};
 
 /// Names the one test that a re-executed suite runs.
 const SELECTED: &str = "LAB_TEST";
+/// Set, it fails a test that cannot run, unless [`EXPECTED_SKIPS`] lists something that it lacks.
+const CI: &str = "LAB_CI";
+const EXPECTED_SKIPS: &str = include_str!("../../.ci/expected-skips");
 
 pub struct Test {
     name: String,
@@ -64,8 +67,23 @@ impl Test {
         Self { name, guest: Some(guest), ..self }.needs([Component::Kernel])
     }
 
+    /// Why the test is skipped, if it is. An error is a skip that CI does not expect.
+    fn skip(&self) -> Result<Option<String>, String> {
+        let Some(reason) = node::obstacle(self.root, &self.needs) else { return Ok(None) };
+        let is_expected = |need: &Component| {
+            need.missing().is_some() && EXPECTED_SKIPS.lines().any(|line| line == need.to_string())
+        };
+        if env::var_os(CI).is_none() || self.needs.iter().any(is_expected) {
+            return Ok(Some(reason));
+        }
+        Err(format!(
+            "CI does not expect this test to be skipped, but it {reason}. Have scripts/setup-lab.sh \
+             provide that or, if CI cannot have it, add its name to .ci/expected-skips"
+        ))
+    }
+
     fn run(self, show_output: bool) -> Result<Completion, Failed> {
-        if let Some(reason) = node::obstacle(self.root, &self.needs) {
+        if let Some(reason) = self.skip()? {
             return Ok(Completion::ignored_with(reason));
         }
         if !self.root && self.guest.is_none() {
@@ -97,7 +115,8 @@ impl Test {
     }
 }
 
-/// The `main` of a suite. It takes libtest's arguments.
+/// The `main` of a suite. It takes libtest's arguments. `--list --ignored` names the tests that
+/// would be skipped.
 pub fn run(topics: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     let tests: Vec<Test> = topics.into_iter().flatten().collect();
     for (test, index) in iter::zip(&tests, 0..) {
@@ -110,8 +129,12 @@ pub fn run(topics: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     }
     let arguments = Arguments::from_args();
     let show_output = arguments.nocapture;
-    let trial =
-        |test: Test| Trial::ignorable_test(test.name.clone(), move || test.run(show_output));
+    let trial = |test: Test| {
+        // In a run, the flag would hide the reason.
+        let is_ignored = arguments.list && matches!(test.skip(), Ok(Some(_)));
+        Trial::ignorable_test(test.name.clone(), move || test.run(show_output))
+            .with_ignored_flag(is_ignored)
+    };
     libtest_mimic::run(&arguments, tests.into_iter().map(trial).collect()).exit_code()
 }
 
