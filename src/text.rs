@@ -55,6 +55,14 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     if items.is_empty() { "none".into() } else { items.join(", ") }
 }
 
+/// "a, b and c", for a list within a sentence.
+pub fn and<T: Display>(items: Vec<T>) -> String {
+    match &items[..] {
+        [first @ .., last] if !first.is_empty() => format!("{} and {last}", list(first)),
+        _ => list(items),
+    }
+}
+
 /// "1 plugin", "2 plugins".
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

@@ -94,7 +94,7 @@ pub enum Command {
     History,
     /// Print the path of the build that serves a plugin
     Which(which::Args),
-    /// Show which generation set up each pod
+    /// Show which generation set up each running pod
     Attachments(attachments::Args),
     /// Try the node's networks on trial pods, with the active builds or a bundle's; change nothing
     ///

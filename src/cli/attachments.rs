@@ -1,6 +1,6 @@
 //! `cni-shim attachments`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -14,11 +14,15 @@ use crate::change::report::Released;
 use crate::change::{Change, Chosen, Request};
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
 use crate::pods::{Builds, Pod, PodId, Pods, Stage, State};
-use crate::store::attachments::{Attachment, count_pods};
+use crate::store::attachments::Attachment;
 use crate::text;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Also list the pods that have ended, as --json always does
+    #[arg(long, conflicts_with_all = ["outdated", "plugin"])]
+    all: bool,
+
     /// Only the running pods that were set up by a build which is no longer active
     #[arg(long)]
     outdated: bool,
@@ -46,7 +50,7 @@ struct Release {
     /// The pods that this generation set up
     #[arg(long, value_name = "N")]
     generation: Option<Generation>,
-    /// All of them
+    /// All of them; this also lists the pods that have ended
     #[arg(long)]
     all: bool,
     #[command(flatten)]
@@ -65,6 +69,19 @@ struct Listing {
     /// The listing answers --outdated or --plugin.
     #[serde(skip)]
     is_filtered: bool,
+    #[serde(skip)]
+    lists_ended: bool,
+}
+
+#[derive(Serialize)]
+struct Moved {
+    #[serde(flatten)]
+    report: Released,
+    /// The node's pods, for the state of those that were moved.
+    #[serde(skip)]
+    pods: Pods,
+    #[serde(skip)]
+    lists_ended: bool,
 }
 
 /// One sandbox.
@@ -84,6 +101,8 @@ struct Row {
     interfaces: Vec<String>,
     addresses: Vec<IpAddr>,
     plugins: Vec<Plugin>,
+    #[serde(skip)]
+    is_running: bool,
 }
 
 #[derive(Serialize)]
@@ -96,12 +115,13 @@ struct Plugin {
 
 pub fn run(context: &Context, args: Args) -> Result<Exit> {
     let is_filtered = args.outdated || args.plugin.is_some();
-    if let Some(Command::Release(args)) = args.command {
+    if let Some(Command::Release(chosen)) = args.command {
         ensure!(
-            !is_filtered,
-            "`attachments release` takes neither --outdated nor --plugin; name pods, or a generation"
+            !is_filtered && !args.all,
+            "`attachments release` takes neither --outdated nor --plugin, and --all only after \
+             `release`; name pods, or a generation"
         );
-        return release(context, args);
+        return release(context, chosen);
     }
     let store = context.store()?;
     let needs = context.needs(&store);
@@ -138,7 +158,15 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
             .push(format!("{files} of ended pods are not listed; `cni-shim heal` removes them"));
     }
     let (dir, generation) = (store.dir().into(), store.state()?.active);
-    context.show(&Listing { dir, generation, pods: rows, attachments, warnings, is_filtered })
+    context.show(&Listing {
+        dir,
+        generation,
+        pods: rows,
+        attachments,
+        warnings,
+        is_filtered,
+        lists_ended: args.all,
+    })
 }
 
 impl Row {
@@ -163,20 +191,7 @@ impl Row {
             interfaces: pod.interfaces().into_iter().map(String::from).collect(),
             addresses: pod.addresses().into_iter().collect(),
             plugins: plugins.collect(),
-        }
-    }
-
-    /// The stage, or for a pod that nobody has taken down, the state.
-    fn word(&self) -> &'static str {
-        match (self.stage, self.state) {
-            (Stage::Attached, State::Live) => "live",
-            (Stage::Attached, State::Dead) => "dead",
-            (Stage::Attached, State::Unsure) => "unsure",
-            (Stage::Refused, _) => "refused",
-            (Stage::Deleting, _) => "deleting",
-            (Stage::DelFailed, _) => "del-failed",
-            (Stage::Deleted, _) => "deleted",
-            (Stage::Freed, _) => "freed",
+            is_running: pod.is_running(),
         }
     }
 
@@ -189,7 +204,7 @@ impl Row {
             or_dash(self.generation),
             joined(bundles),
             or_dash(self.added),
-            self.word().into(),
+            word(self.stage, self.state).into(),
         ]
     }
 
@@ -201,6 +216,20 @@ impl Row {
             self.name.clone().unwrap_or(self.id.container.clone()),
             plugins,
         ]
+    }
+}
+
+/// The stage, or for a pod that nobody has taken down, the state.
+fn word(stage: Stage, state: State) -> &'static str {
+    match (stage, state) {
+        (Stage::Attached, State::Live) => "live",
+        (Stage::Attached, State::Dead) => "dead",
+        (Stage::Attached, State::Unsure) => "unsure",
+        (Stage::Refused, _) => "refused",
+        (Stage::Deleting, _) => "deleting",
+        (Stage::DelFailed, _) => "del-failed",
+        (Stage::Deleted, _) => "deleted",
+        (Stage::Freed, _) => "freed",
     }
 }
 
@@ -218,34 +247,12 @@ fn release(context: &Context, args: Release) -> Result<Exit> {
         None if args.all => Chosen::All,
         None => Chosen::Named(args.pods),
     };
-    let released =
+    let report =
         change::make(context, args.flags.into(), &Request::Release(pods), Change::released)?;
-    context.show(&released)?;
-    Ok(args.flags.exit(released.changed))
-}
-
-fn table(attachments: &[Attachment]) -> Vec<String> {
-    let row = |it: &Attachment| {
-        let state = match (it.deleted, it.refused) {
-            (Some(_), _) => "deleted",
-            (None, true) => "refused",
-            (None, false) => "live",
-        };
-        let (pod, container) =
-            (it.pod.clone().unwrap_or_else(|| "-".into()), it.container.chars().take(24).collect());
-        [
-            pod,
-            container,
-            it.interface.clone(),
-            it.generation.to_string(),
-            it.added.to_string(),
-            state.into(),
-        ]
-    };
-    text::columns(
-        ["POD", "CONTAINER", "INTERFACE", "GENERATION", "ADDED", "STATE"],
-        attachments.iter().map(row),
-    )
+    let exit = args.flags.exit(report.changed);
+    let pods = if report.changed { Pods::read(&context.store()?, &[]) } else { Pods::default() };
+    context.show(&Moved { report, pods, lists_ended: args.all })?;
+    Ok(exit)
 }
 
 impl Report for Listing {
@@ -256,7 +263,13 @@ impl Report for Listing {
         }
         let header = ["POD", "CONTAINER", "INTERFACES", "GENERATION", "BUNDLES", "ADDED", "STATE"];
         let mut lines = vec![format!("Stable directory: {}", self.dir.display())];
-        lines.extend(text::columns(header, self.pods.iter().map(Row::cells)));
+        let (shown, ended): (Vec<_>, Vec<_>) =
+            self.pods.iter().partition(|row| row.is_running || self.lists_ended);
+        lines.extend(text::columns(header, shown.into_iter().map(Row::cells)));
+        if !ended.is_empty() {
+            let ended = text::count(ended.len(), "ended pod");
+            lines.push(format!("Not shown: {ended}; `cni-shim attachments --all` lists them"));
+        }
         lines
     }
 
@@ -265,16 +278,43 @@ impl Report for Listing {
     }
 }
 
-impl Report for Released {
+impl Report for Moved {
     fn warnings(&self) -> &[String] {
-        &self.warnings
+        &self.report.warnings
     }
 
     fn lines(&self) -> Vec<String> {
-        let (count, generation) = (count_pods(&self.released), text::list(self.generation));
-        let mut lines = vec![format!("Stable directory: {}", self.dir.display())];
-        lines.extend(table(&self.released).into_iter().filter(|_| self.changed));
-        lines.push(match (self.changed, self.dry_run) {
+        let Released { dir, changed, dry_run, generation, released, .. } = &self.report;
+        let mut by_container = BTreeMap::<_, Vec<_>>::new();
+        released.iter().for_each(|it| by_container.entry(&it.container).or_default().push(it));
+        let (mut rows, mut running, mut ended) = (Vec::new(), 0, 0);
+        for (container, moved) in by_container {
+            let pod = self.pods.get(container);
+            let is_running = pod.is_some_and(Pod::is_running);
+            *(if is_running { &mut running } else { &mut ended }) += 1;
+            if is_running || self.lists_ended {
+                rows.push([
+                    or_dash(moved.iter().find_map(|it| it.pod.as_ref())),
+                    container.chars().take(24).collect(),
+                    joined(pod.iter().flat_map(|pod| pod.interfaces()).map(String::from)),
+                    joined(BTreeSet::from_iter(moved.iter().map(|it| it.generation.to_string()))),
+                    or_dash(moved.iter().map(|it| it.added).min()),
+                    or_dash(pod.map(|pod| word(pod.stage(), pod.state))),
+                ]);
+            }
+        }
+        let mut count = text::count(running, "running pod");
+        if ended > 0 {
+            count += &format!(" and {}", text::count(ended, "ended pod"));
+        }
+
+        let mut lines = vec![format!("Stable directory: {}", dir.display())];
+        if !rows.is_empty() {
+            let header = ["POD", "CONTAINER", "INTERFACES", "GENERATION", "ADDED", "STATE"];
+            lines.extend(text::columns(header, rows));
+        }
+        let generation = text::list(generation);
+        lines.push(match (changed, dry_run) {
             (false, _) => {
                 format!(
                     "Nothing to do; none is to move to generation {generation}, which is active"

@@ -1,5 +1,6 @@
 //! `cni-shim status`.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
@@ -9,7 +10,7 @@ use crate::names::PluginName;
 use crate::status::{
     Attachments, Declaration, Entry, Following, Foreign, Overwrite, Plugin, Status,
 };
-use crate::store::Standing;
+use crate::store::{Origin, Standing};
 use crate::text;
 
 pub fn run(context: &Context) -> Result<Exit> {
@@ -38,7 +39,8 @@ impl Report for Status {
         );
         if self.managed {
             if let Some(k3s) = &self.k3s {
-                fact("k3s", following(k3s));
+                fact("k3s plugins", k3s_plugins(k3s, &self.plugins));
+                fact("k3s upgrades", k3s_upgrades(k3s, &self.plugins));
                 let reasons = k3s.sync_failure.iter().flat_map(|reason| reason.split("\n  "));
                 reasons.for_each(|reason| fact("Reason", reason.into()));
             }
@@ -73,28 +75,64 @@ impl Report for Status {
     }
 }
 
-fn following(k3s: &Following) -> String {
-    let release = k3s.release.as_deref().unwrap_or("its release");
-    let standing = match (k3s.follows, k3s.sync_due) {
-        _ if k3s.failed_trial => {
-            format!("the plugins of {release} were refused; `cni-shim sync` tries them again")
-        }
-        _ if k3s.sync_failure.is_some() => "upgraded, but the switch to its plugins failed".into(),
-        (true, true) => "upgraded; the next pod or `cni-shim sync` switches to its plugins".into(),
-        (false, true) => {
-            "upgraded and not followed; `cni-shim sync` switches to its plugins".into()
-        }
-        _ if !k3s.held_back.is_empty() => format!(
-            "rolled back: {} will not come from {release} until k3s's next upgrade",
-            text::list(&k3s.held_back)
-        ),
-        (true, false) => "its upgrades are followed".into(),
-        (false, false) => "its upgrades are followed only by `cni-shim sync`".into(),
+/// The names of `plugins` by version, the most common first. A build that gives no version goes by
+/// its bundle.
+fn by_version<'a>(plugins: impl Iterator<Item = &'a Plugin>) -> Vec<(String, Vec<&'a PluginName>)> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for plugin in plugins {
+        let version = plugin.version.clone().unwrap_or_else(|| plugin.bundle.to_string());
+        groups.entry(version).or_default().push(&plugin.name);
+    }
+    let mut groups = Vec::from_iter(groups);
+    groups.sort_by_key(|(_, names)| Reverse(names.len()));
+    groups
+}
+
+/// "new pods get version 1.7.1, with flannel at 1.6.0; core@1.9.1 replaces k3s's portmap".
+fn k3s_plugins(k3s: &Following, plugins: &[Plugin]) -> String {
+    let is_served = |it: &&Plugin| it.origin == Origin::K3s && it.entry != Entry::Overwritten;
+    let mut groups = by_version(plugins.iter().filter(is_served)).into_iter();
+    let mut sentence = match groups.next() {
+        None => "new pods get none of them".into(),
+        Some((bundle, _)) if bundle.contains('@') => format!("new pods get {bundle}"),
+        Some((version, _)) => format!("new pods get version {version}"),
     };
+    let others = Vec::from_iter(groups.map(|(it, names)| format!("{} at {it}", text::and(names))));
+    if !others.is_empty() {
+        sentence += &format!(", with {}", text::and(others));
+    }
     let mut overrides = BTreeMap::<_, Vec<_>>::new();
     k3s.hidden.iter().for_each(|(name, bundle)| overrides.entry(bundle).or_default().push(name));
-    let replaces = |(bundle, names)| format!("; {bundle} replaces its {}", text::list(names));
-    standing + &overrides.into_iter().map(replaces).collect::<String>()
+    let replaces = |(bundle, names)| format!("; {bundle} replaces k3s's {}", text::and(names));
+    sentence + &overrides.into_iter().map(replaces).collect::<String>()
+}
+
+fn k3s_upgrades(k3s: &Following, plugins: &[Plugin]) -> String {
+    let sentence = match (k3s.follows, k3s.sync_due) {
+        _ if k3s.failed_trial => {
+            "k3s was upgraded, but its new plugins were refused; `cni-shim sync` tries them again"
+        }
+        _ if k3s.sync_failure.is_some() => {
+            "k3s was upgraded, but the switch to its new plugins failed"
+        }
+        (true, true) => {
+            "k3s was upgraded; cni-shim switches to its new plugins after the next pod starts, or \
+             when you run `cni-shim sync`"
+        }
+        (false, true) => "k3s was upgraded; run `cni-shim sync` to switch to its new plugins",
+        _ if !k3s.held_back.is_empty() => {
+            let held = by_version(plugins.iter().filter(|it| k3s.held_back.contains(&it.name)));
+            let stays = held.into_iter().map(|(version, names)| {
+                let verb = if names.len() == 1 { "stays" } else { "stay" };
+                format!("{} {verb} at {version}", text::and(names))
+            });
+            let stays = Vec::from_iter(stays).join(", and ");
+            return format!("rolled back: {stays} until the next k3s upgrade");
+        }
+        (true, false) => "cni-shim tests the new plugins and switches to them by itself",
+        (false, false) => "cni-shim switches to the new plugins only when you run `cni-shim sync`",
+    };
+    sentence.into()
 }
 
 fn healing(status: &Status) -> String {

@@ -140,7 +140,7 @@ fn attachments_which_and_status_show_who_holds_what() {
     scene.served("DEL", "bridge", &scene.attach("newer"));
 
     assert_eq!(holders(&scene), json!({"old": 1, "new": 2, "newer": 2}));
-    let text = scene.run(["attachments"]).stdout;
+    let text = scene.run(["attachments", "--all"]).stdout;
     let row = |pod| text.lines().find(|line| line.starts_with(pod)).unwrap();
     assert!(row("default/pod-old").ends_with("live"), "{text}");
     assert!(row("default/pod-newer").ends_with("deleted"), "{text}");

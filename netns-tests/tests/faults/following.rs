@@ -277,7 +277,7 @@ fn no_follow_leaves_it_to_sync() {
         scene.upgrade_k3s(release);
         assert_eq!(scene.json(["install"])["changed"], false);
         assert_new_pods_get(&scene, running);
-        assert!(scene.run(["status"]).says("upgraded and not followed"));
+        assert!(scene.run(["status"]).says("k3s was upgraded; run `cni-shim sync`"));
         scene.run(["sync"]);
     }
     scene.run(["install", "--follow"]);

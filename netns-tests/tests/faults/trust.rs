@@ -94,7 +94,7 @@ fn odd_pod_names_and_netns_paths_stay_text() {
     pods.iter().for_each(|pod| drop(scene.served("ADD", "bridge", pod)));
     scene.put("core@2", &NAMES);
 
-    let listing = scene.run(["attachments"]).stdout;
+    let listing = scene.run(["attachments", "--all"]).stdout;
     assert!(listing.lines().count() == 2 + odd.len() && !listing.contains('\x1b'), "{listing}");
     for pod in pods {
         assert_eq!(scene.served("DEL", "bridge", &pod), "core@1");

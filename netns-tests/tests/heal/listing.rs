@@ -25,6 +25,7 @@ pub fn tests() -> Vec<Test> {
         Test::case(a_plugin_that_only_multus_names_is_checked, "foreign"),
         Test::new(pods_are_counted_and_not_their_interfaces).needs([Containerd2]),
         Test::new(a_pod_on_a_meta_plugin_network_is_listed_with_its_build).needs([Plugins11]),
+        Test::new(only_running_pods_are_listed_unless_all_are_asked_for),
         Test::new(outdated_gives_one_row_for_each_pod).needs([Plugins11]),
         Test::new(a_stopped_call_that_holds_its_record_stops_no_command),
     ];
@@ -128,7 +129,9 @@ fn pods_are_counted_and_not_their_interfaces() {
     let install = site.dir.run(["install"]);
     assert!(install.says("2 pods"), "{install:?}");
     site.dir.run(["install", "--native"]);
-    assert!(site.dir.run(["attachments", "release", "--all", "--dry-run"]).says("2 pods"));
+    assert!(
+        site.dir.run(["attachments", "release", "--all", "--dry-run"]).says("2 running pods would")
+    );
     assert!(site.dir.run(["status"]).says("2 (2 on generation 1)"));
     assert_eq!(site.dir.run(["attachments"]).stdout.matches("default/").count(), 2);
 }
@@ -154,6 +157,32 @@ fn a_pod_on_a_meta_plugin_network_is_listed_with_its_build() {
             Plugins11.path().join(plugin)
         ));
     }
+}
+
+fn only_running_pods_are_listed_unless_all_are_asked_for() {
+    let site = Site::new(Maker::Iptables);
+    let [_web, ended, lost] = ["web", "ended", "lost"].map(|name| site.start(name, None));
+    site.dir.run(["install", "--native", "--no-heal"]);
+    site.delete(ended);
+    lost.crash();
+    age_files();
+    let shown = |args: &str| {
+        let text = site.dir.run(args.split(' ')).stdout;
+        let rows = text.lines().filter_map(|row| row.strip_prefix("default/")?.split(' ').next());
+        let mut names = Vec::from_iter(rows);
+        names.sort();
+        (names.join(" "), text.lines().last().unwrap().to_owned())
+    };
+
+    let hint = "Not shown: 2 ended pods; `cni-shim attachments --all` lists them";
+    assert_eq!(shown("attachments"), ("web".into(), hint.into()));
+    assert_eq!(shown("attachments --all").0, "ended lost web");
+    assert_eq!(site.dir.json(["attachments"])["pods"].as_array().unwrap().len(), 3);
+
+    assert_eq!(shown("attachments release --all --dry-run").0, "ended lost web");
+    let done = "Done; moved 1 running pod and 2 ended pods to generation 2";
+    assert_eq!(shown("attachments release --generation 1"), ("web".into(), done.into()));
+    assert_eq!(site.dir.json(["attachments", "release", "--all"])["changed"], false);
 }
 
 fn outdated_gives_one_row_for_each_pod() {

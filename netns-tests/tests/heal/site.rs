@@ -187,7 +187,7 @@ impl Site {
     /// The last column of `attachments`, for the pod `default/NAME`.
     #[track_caller]
     pub fn shown_as(&self, name: &str) -> String {
-        let text = self.dir.run(["attachments"]).stdout;
+        let text = self.dir.run(["attachments", "--all"]).stdout;
         let row = text.lines().find(|line| line.starts_with(&format!("default/{name} ")));
         row.unwrap_or_else(|| panic!("no {name} in {text}")).rsplit(' ').next().unwrap().into()
     }

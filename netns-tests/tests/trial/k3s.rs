@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::net::UnixDatagram;
 
 use cni_shim_lab::Component::{Containerd2, Multicall, Plugins09, Plugins11, Plugins19, Shim};
-use cni_shim_lab::k3s::{DEFAULT_DATA_DIR, Release};
+use cni_shim_lab::k3s::{BUNDLED, DEFAULT_DATA_DIR, Release};
 use cni_shim_lab::{Containerd, K3s, Netns, PodSpec, StableDir, Test};
 use cni_shim_lab::{assert_nothing_left, files, network, sh, try_sh, wait_for};
 use serde_json::{Value, json};
@@ -38,9 +38,26 @@ fn faulty_release(fault: Fault) -> Release {
     Release::new("faulty", Plugins19).with(fault.symptom().0, fault.write())
 }
 
-fn k3s_line(dir: &StableDir) -> String {
+const FOLLOWED: &str = "cni-shim tests the new plugins and switches to them by itself";
+
+/// The line of `status` that has this label.
+fn status_line(dir: &StableDir, label: &str) -> String {
     let status = dir.run(["status"]).stdout;
-    status.lines().find_map(|line| line.strip_prefix("k3s:")).unwrap().trim().into()
+    let line = status.lines().find_map(|line| line.strip_prefix(label)?.strip_prefix(':'));
+    line.unwrap_or_else(|| panic!("no {label} in {status}")).trim().into()
+}
+
+/// A release whose plugins give a version in their banner, as k3s's do and Debian's do not.
+fn release_of(version: &str, flannel: &str) -> Release {
+    BUNDLED.into_iter().fold(Release::empty(version), |release, name| {
+        let (set, own) =
+            if name == "flannel" { (Plugins09, flannel) } else { (Plugins11, version) };
+        let (path, real) = (format!("/opt/{version}/{name}"), set.path().join(name));
+        let banner = format!("echo CNI {name} plugin v{own} >&2");
+        let script = format!("#!/bin/sh\n[ -z \"$CNI_COMMAND\" ] || exec {real:?}\n{banner}\n");
+        files::write_program(&path, script);
+        release.with(name, path.into())
+    })
 }
 
 /// Makes a pod's first call, which may start `heal`, and waits for that to end.
@@ -70,7 +87,7 @@ fn no_pod_fails_on_a_faulty_upgrade(fault: Fault) {
     };
     wait_for("the refusal", || {
         live_one_pod();
-        k3s_line(&dir).contains("were refused")
+        status_line(&dir, "k3s upgrades").contains("were refused")
     });
     live_one_pod();
 
@@ -118,7 +135,7 @@ fn a_refusal_is_reported_and_holds_until_a_sync_or_an_upgrade() {
     assert_eq!(dir.which("bridge"), old_bridge);
 
     dir.run(["sync", "--force"]);
-    assert_eq!(k3s_line(&dir), "its upgrades are followed");
+    assert_eq!(status_line(&dir, "k3s upgrades"), FOLLOWED);
     dir.run(["rollback"]);
     k3s.upgrade(&Release::new("faulty too", Plugins19).with("bridge", Fault::DelFails.write()))
         .unwrap();
@@ -129,25 +146,34 @@ fn a_refusal_is_reported_and_holds_until_a_sync_or_an_upgrade() {
     k3s.upgrade(&mended).unwrap();
     call(&dir);
     assert!(files::same_content(dir.which("bridge"), k3s.bin(&mended).join("cni")));
-    assert_eq!(k3s_line(&dir), "its upgrades are followed");
+    assert_eq!(status_line(&dir, "k3s upgrades"), FOLLOWED);
     assert!(!dir.try_run(["doctor"]).says("sync-refused"));
 }
 
 fn status_says_what_holds_a_release_back() {
     let (k3s, dir) = managed_k3s();
-    let new = Release::new("new", Plugins19);
-    let label = format!("k3s@{}", &new.hash()[..7]);
+    let (plugins, upgrades) =
+        (|| status_line(&dir, "k3s plugins"), || status_line(&dir, "k3s upgrades"));
+    let unversioned = format!("k3s@{}", &Release::empty("old").hash()[..7]);
+    assert!(plugins().starts_with(&format!("new pods get {unversioned}")), "{}", plugins());
+
+    k3s.upgrade(&release_of("1.7.1", "1.6.0")).unwrap();
+    assert!(upgrades().starts_with("k3s was upgraded; cni-shim switches"), "{}", upgrades());
+    dir.run(["sync", "--no-trial"]);
+    assert_eq!(plugins(), "new pods get version 1.7.1, with flannel at 1.6.0");
+
     let portmap = Plugins11.path().join("portmap");
     dir.run(["install", portmap.to_str().unwrap(), "--as", "core@1.1.1", "--no-trial"]);
-    k3s.upgrade(&new).unwrap();
+    k3s.upgrade(&release_of("1.8.0", "1.8.0")).unwrap();
     dir.run(["sync", "--no-trial"]);
-    assert_eq!(k3s_line(&dir), "its upgrades are followed; core@1.1.1 replaces its portmap");
+    assert_eq!(plugins(), "new pods get version 1.8.0; core@1.1.1 replaces k3s's portmap");
+    assert_eq!(upgrades(), FOLLOWED);
 
     dir.run(["rollback", "--no-trial"]);
-    let line = k3s_line(&dir);
-    assert!(
-        line.starts_with("rolled back: ") && line.contains(&format!("will not come from {label}")),
-        "{line}"
+    assert_eq!(
+        upgrades(),
+        "rolled back: bandwidth, bridge, firewall, host-local and loopback stay at 1.7.1, and \
+         flannel stays at 1.6.0 until the next k3s upgrade"
     );
     let k3s_status = &dir.json(["status"])["k3s"];
     assert_eq!(k3s_status["held_back"].as_array().unwrap().len(), 6);

@@ -42,7 +42,7 @@ pub fn release(snapshot: &Snapshot, target: &mut Target, pods: &Chosen) -> Resul
             let of_pod = text::of_pod(all, word, |it| (&it.container, it.pod.as_deref()))?;
             ensure!(
                 !of_pod.is_empty(),
-                "{word:?} has no attachment on record; `cni-shim attachments` lists them"
+                "{word:?} has no attachment on record; `cni-shim attachments --all` lists them"
             );
             containers.extend(of_pod.iter().map(|it| &it.container));
         }
