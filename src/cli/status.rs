@@ -127,7 +127,7 @@ fn k3s_upgrades(k3s: &Following, plugins: &[Plugin]) -> String {
                 format!("{} {verb} at {version}", text::and(names))
             });
             let stays = Vec::from_iter(stays).join(", and ");
-            return format!("rolled back: {stays} until the next k3s upgrade");
+            return format!("rolled back until the next k3s upgrade: {stays}");
         }
         (true, false) => "cni-shim tests the new plugins and switches to them by itself",
         (false, false) => "cni-shim switches to the new plugins only when you run `cni-shim sync`",

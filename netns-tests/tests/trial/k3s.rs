@@ -172,8 +172,8 @@ fn status_says_what_holds_a_release_back() {
     dir.run(["rollback", "--no-trial"]);
     assert_eq!(
         upgrades(),
-        "rolled back: bandwidth, bridge, firewall, host-local and loopback stay at 1.7.1, and \
-         flannel stays at 1.6.0 until the next k3s upgrade"
+        "rolled back until the next k3s upgrade: bandwidth, bridge, firewall, host-local and \
+         loopback stay at 1.7.1, and flannel stays at 1.6.0"
     );
     let k3s_status = &dir.json(["status"])["k3s"];
     assert_eq!(k3s_status["held_back"].as_array().unwrap().len(), 6);
