@@ -18,7 +18,7 @@ pub fn tests() -> Vec<Test> {
 /// `old` holds 2, and `multus@1` waits. The entries and `cni-shim` are this release's.
 fn opened() -> Scene {
     let scene = Scene::with(&["discarded@1"]);
-    let store = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/faults/stores/format-1");
+    let store = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/store/stores/format-1");
     shell(r#"rm -r "$2"; cp -RP "$1" "$2"; chmod -R go-w "$2""#, &[&store, &scene.store("")]);
     scene
 }

@@ -1,4 +1,4 @@
-//! What cni-shim promises when things go wrong or happen at once, shown with recording plugins.
+//! What the store promises when things go wrong or happen at once, shown with recording plugins.
 
 mod attachments;
 mod bounds;

@@ -48,7 +48,7 @@ pub fn tests() -> Vec<Test> {
 /// The entries and `cni-shim` are this release's, with a byte more, so that they are replaced too.
 fn written_by(release: &str) -> Scene {
     let scene = Scene::with(&["discarded@1"]);
-    let store = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/faults/stores");
+    let store = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/store/stores");
     let script = r#"
         mkdir "$2/node/k3s"; cp -RP "$1" "$2/node/k3s/data"; cd "$2/node/k3s/data"
         chmod -R go-w .; grep -rl /opt/scene . | xargs sed -i "s|/opt/scene|$2|"

@@ -1,4 +1,4 @@
-//! cni-shim with real plugins, real containerd and real traffic.
+//! Taking a node over, upgrading its plugins and going back, under real containerd and traffic.
 
 use std::process::ExitCode;
 
@@ -14,6 +14,7 @@ mod k3s_race;
 mod kubelet;
 mod lab;
 mod multus;
+mod preflight;
 mod readme;
 mod relocation;
 mod runtimes;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
         k3s::tests(),
         lab::tests(),
         multus::tests(),
+        preflight::tests(),
         readme::tests(),
         relocation::tests(),
         runtimes::tests(),
