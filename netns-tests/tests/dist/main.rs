@@ -15,7 +15,7 @@ mod pod;
 mod programs;
 mod prometheus;
 #[allow(dead_code)]
-#[path = "../shim/site.rs"]
+#[path = "../upgrades/site.rs"]
 mod site;
 mod support;
 mod systemd;
