@@ -10,7 +10,7 @@ use crate::names::PluginName;
 use crate::status::{
     Attachments, Declaration, Entry, Following, Foreign, Overwrite, Plugin, Status,
 };
-use crate::store::{Origin, Standing};
+use crate::store::Origin;
 use crate::text;
 
 pub fn run(context: &Context) -> Result<Exit> {
@@ -195,12 +195,6 @@ fn plugin(plugin: &Plugin) -> [String; 8] {
     };
     let carried =
         plugin.carried.then_some("carried: kept, though the latest version of its bundle lacks it");
-    let standing = match plugin.standing {
-        Standing::Untried { .. } => "untried",
-        Standing::Unproven => "unproven",
-        Standing::Proven => "proven",
-        Standing::Rejected { .. } => "rejected",
-    };
     let notes: Vec<_> = [entry, plugin.damage.as_deref(), carried].into_iter().flatten().collect();
     let versions = match &plugin.cni_versions[..] {
         [first, .., last] => format!("{first}-{last}"),
@@ -213,7 +207,7 @@ fn plugin(plugin: &Plugin) -> [String; 8] {
         plugin.version.as_deref().unwrap_or("unknown").into(),
         plugin.sha256.short().into(),
         versions,
-        standing.into(),
+        plugin.standing.as_str().into(),
         notes.join("; "),
     ]
 }

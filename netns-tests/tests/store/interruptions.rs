@@ -118,6 +118,8 @@ impl fmt::Display for Change {
 
 fn with_a_pod(scene: Scene) -> Scene {
     scene.attach("pod");
+    // A heal that the pod has started must not take part in what follows.
+    scene.wait_for_heal();
     scene
 }
 
