@@ -5,9 +5,9 @@
 //! DEL. So at a pod's first DEL, the chain in libcni's cache gets its own.
 
 use std::collections::BTreeMap;
-use std::env;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use cni_shim_cni::caller::{self, Caller, Command};
@@ -17,9 +17,10 @@ use cni_shim_entry::record::Record;
 use cni_shim_entry::sys::{self, Access};
 use nix::unistd::alarm;
 
-use crate::catalog::RuleKind;
+use crate::catalog::{self, Ranges, RuleKind};
 use crate::names::Time;
 use crate::netconf::{self, Need};
+use crate::node::libcni::Cached;
 use crate::pods::{Builds, Link, Pod};
 use crate::store::{State, Store, disk};
 use crate::{node, pods, text};
@@ -86,7 +87,7 @@ fn tear_down(entry: &Path, call: &Call) -> Result<()> {
         // The address goes last, and only if all that leads to it has gone.
         let must_wait = link.ipam().is_some() && !left.is_empty();
         if must_wait || !Path::new(&netns).exists() && could_hit_another_pod(link) {
-            left.push(link.plugin());
+            left.push(link);
             continue;
         }
         let own = match &link.bundle {
@@ -100,15 +101,33 @@ fn tear_down(entry: &Path, call: &Call) -> Result<()> {
         let result = link.cached.result.as_ref();
         // The plugin's own words may quote a secret, so they stay out of syslog.
         if caller.one(Command::Del, &link.list, 0, &attachment, result).is_err() {
-            left.push(link.plugin());
+            left.push(link);
         }
     }
-    ensure!(left.is_empty(), "{} could not be undone", text::list(left));
+    let is_lost = |ipam: &str| {
+        catalog::get(ipam).is_none_or(|it| it.ranges != Some(Ranges::HostLocal))
+            && original.iter().any(|then| then.plugin == ipam && !is_unchanged(then))
+    };
+    if left.iter().filter_map(|link| link.ipam()).any(is_lost) {
+        own.iter().try_for_each(keep_for_heal)?;
+    }
+    ensure!(
+        left.is_empty(),
+        "{} could not be undone",
+        text::list(left.iter().map(|it| it.plugin()))
+    );
     // As after any DEL. The runtime's own then passes no result, whose addresses are free now.
     let cached = pod.cached.iter().map(|cached| &cached.path);
     chain.saved.iter().chain(cached).try_for_each(|path| disk::remove(path))?;
     log::info!("tore {} down with the plugins and the configuration of its ADD", pod.id);
     Ok(())
+}
+
+/// Gives a file of the cache a second name. The runtime is about to remove the first, and `heal` finds
+/// no address without it but those of host-local.
+fn keep_for_heal(Cached { path, .. }: &Cached) -> Result<()> {
+    let name = format!("unfinished-{}", path.file_name().unwrap_or_default().display());
+    Ok(fs::hard_link(path, path.with_file_name(name))?)
 }
 
 /// These DELs go by an address or a device, which a dead pod may have lost to a live one. Only `heal`

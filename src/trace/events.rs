@@ -20,8 +20,9 @@ use cni_shim_entry::started::Started;
 use cni_shim_entry::steering::Steering;
 use cni_shim_entry::text::Text;
 
+use super::attempt::{Attempt, Ending, Outcome};
 use super::health::WINDOW;
-use super::ledger::{Attempt, Ending, Ledger, Outcome, micros};
+use super::ledger::{Ledger, micros};
 use super::probation::{Builds, Setback};
 use super::sandbox::{Sandbox, proof_of_start};
 use crate::names::{Generation, Time};
@@ -93,14 +94,6 @@ fn take_started(ledger: &mut Ledger) -> Vec<(Attempt, PathBuf)> {
     };
     let started = ledger.attempts.extract_if(.., |attempt| file_of(attempt).is_some());
     started.filter_map(|attempt| file_of(&attempt).map(|file| (attempt, file))).collect()
-}
-
-impl Attempt {
-    fn into_start(self, generation: Generation, time_us: u64) -> Outcome {
-        let result = Ending::of_start(self.is_steered);
-        let Self { container, pod, .. } = self;
-        Outcome { container, pod, time_us, generation, result, unproven: BTreeSet::new() }
-    }
 }
 
 impl Events<'_> {

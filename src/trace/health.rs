@@ -1,7 +1,8 @@
 //! From the latest outcomes to whether pods get through.
 
+use super::attempt::{Ending, Outcome};
 use super::failures::Cause;
-use super::ledger::{Ending, Ledger, Outcome};
+use super::ledger::Ledger;
 use crate::names::Time;
 
 /// Seconds for which a failure counts. kubelet tries again far sooner.

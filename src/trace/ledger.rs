@@ -1,6 +1,5 @@
 //! What has become of real pods, in one bounded file that only root can read.
 
-use std::collections::BTreeSet;
 use std::io::Write;
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, thread};
@@ -8,10 +7,11 @@ use std::{fs, thread};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::attempt::{Attempt, Outcome};
 use super::counts::Counts;
 use super::failures::{Cause, Failures};
 use super::probation::Probation;
-use crate::names::{Generation, PluginName, Time};
+use crate::names::Time;
 use crate::store::Store;
 use crate::store::disk::{self, At};
 
@@ -33,57 +33,6 @@ pub struct Ledger {
     pub counts: Counts,
     /// Syslog has heard of a failed ADD, and not yet of the recovery.
     pub owes_recovery: bool,
-}
-
-/// One try at setting a pod up. kubelet gives each a new container.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Attempt {
-    pub container: String,
-    pub pod: String,
-    pub began_us: u64,
-    pub generation: Generation,
-    /// It got other builds than the active ones.
-    pub is_steered: bool,
-    /// Those for which the runtime itself has called.
-    pub interfaces: BTreeSet<String>,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Outcome {
-    pub container: String,
-    pub pod: String,
-    pub time_us: u64,
-    /// The one that was active.
-    pub generation: Generation,
-    pub result: Ending,
-    /// The unproven builds that a failure speaks against.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub unproven: BTreeSet<PluginName>,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Ending {
-    Started,
-    /// It started, but not on the active builds.
-    FellBack,
-    Failed,
-}
-
-impl Ending {
-    pub fn of_start(is_steered: bool) -> Self {
-        if is_steered { Self::FellBack } else { Self::Started }
-    }
-}
-
-impl Outcome {
-    pub fn has_failed(&self) -> bool {
-        self.result == Ending::Failed
-    }
-
-    pub fn time(&self) -> Time {
-        Time(self.time_us / 1_000_000)
-    }
 }
 
 impl Ledger {

@@ -5,6 +5,7 @@
 //! became of them. From that, `health` tells whether pods get through, and `probation` whether a
 //! new build stays.
 
+mod attempt;
 mod counts;
 mod events;
 mod failures;
@@ -20,12 +21,13 @@ mod span;
 mod tests;
 mod tracer;
 
+pub use self::attempt::{Ending, Outcome};
 pub use self::counts::{BOUNDS_MS, Latencies};
 pub use self::events::current;
 pub use self::failures::{Cause, Failure, Group, group};
 pub use self::file::{latencies, read};
 pub use self::follow::{FOLLOW_FLAG, conclude, follow, note_call};
 pub use self::health::Trouble;
-pub use self::ledger::{Ending, Ledger, Outcome, micros};
+pub use self::ledger::{Ledger, micros};
 pub use self::span::Span;
 pub use self::tracer::Tracer;

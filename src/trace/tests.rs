@@ -122,8 +122,9 @@ proptest! {
         for (pick, works) in steps {
             node.step(&mut pods[pick % count], |_| works);
         }
-        node.step(&mut pods[count], |_| false);
-        node.step(&mut pods[count], |_| false);
+        if node.active == OLD {
+            (0..2).for_each(|_| node.step(&mut pods[count], |_| false));
+        }
         node.run(&mut pods[count], |_| true);
         prop_assert_eq!(node.active, NEW);
     }

@@ -35,8 +35,8 @@ fn it_manages_a_node() {
     let cluster = Cluster { kube: &kube, containerd: &containerd, k3s: &k3s };
     let program = k3s.stable_dir().path().join("cni-shim");
 
-    println!("The last release's manifest installs this cni-shim, and its pod becomes Ready");
-    let manifest = include_str!("last-release-daemonset.yaml").replace("@VERSION@", VERSION);
+    println!("Release 0.1's manifest installs this cni-shim, and its pod becomes Ready");
+    let manifest = include_str!("daemonset-0.1.yaml").replace("@VERSION@", VERSION);
     kube.kubectl().args(["apply", "--filename=-"]).run_with(manifest).ok();
     cluster.await_pod("to be Ready", is_ready);
     assert!(files::same_content(&program, shipped(ARCH)));

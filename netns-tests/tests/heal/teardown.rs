@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new(a_del_that_is_repeated_goes_to_the_pods_own_build_first),
         Test::new(a_plugin_that_fails_does_not_keep_the_others_from_their_del).needs([Containerd2]),
+        Test::new(an_address_that_the_del_could_not_free_is_left_to_heal).needs([Containerd2]),
         Test::new(an_unchanged_chain_gets_one_del).needs([Containerd2]),
     ];
     for release in [Containerd16, Containerd2] {
@@ -83,6 +84,32 @@ fn a_plugin_that_fails_does_not_keep_the_others_from_their_del() {
     containerd.set_network(&list);
     containerd.delete(&pod);
     assert_nothing_left();
+}
+
+fn an_address_that_the_del_could_not_free_is_left_to_heal() {
+    let site = Site::unmanaged(Maker::Iptables);
+    let whereabouts = format!(
+        r#"#!/bin/sh
+        [ $CNI_COMMAND = DEL -a -e /run/down ] && {{ {REFUSAL}; }}
+        [ $CNI_COMMAND = ADD ] || exec rm -f /run/pool/$CNI_CONTAINERID
+        mkdir -p /run/pool; touch /run/pool/$CNI_CONTAINERID
+        echo '{{"cniVersion": "1.0.0", "ips": [{{"address": "10.42.0.7/24"}}]}}'"#
+    );
+    files::write_program(format!("{BIN_DIR}/whereabouts"), whereabouts);
+    let mut list = site.list.clone();
+    list["plugins"][0]["ipam"] = json!({"type": "whereabouts"});
+    let mut containerd = Containerd::start(Containerd2, BIN_DIR, &list);
+    site.dir.run(["install"]);
+    let pod = containerd.run(&PodSpec::new("web"));
+
+    containerd.set_network(&site.list);
+    files::write("/run/down", "");
+    containerd.delete(&pod);
+    assert_eq!(files::names("/run/pool"), [pod.id]);
+    sh("rm /run/down");
+    site.heal();
+    assert_eq!([files::names("/run/pool"), files::names(cache::RUNTIME)], [[""; 0]; 2]);
+    site.assert_idle();
 }
 
 fn an_unchanged_chain_gets_one_del() {

@@ -11,7 +11,7 @@ use super::inputs::Inputs;
 use super::{bundles, following};
 use crate::change::request::Removal;
 use crate::change::snapshot::{Occupant, Snapshot};
-use crate::change::target::Target;
+use crate::change::target::{DesiredFile, Target};
 use crate::names::{BundleId, PluginName};
 use crate::source::Extent;
 use crate::source::foreign::Verdict;
@@ -68,8 +68,11 @@ pub fn use_bundle(
     id: &BundleId,
     only: &BTreeSet<PluginName>,
 ) -> Result<()> {
-    // The bundle may be one that this very change makes, of the files that it adopts.
-    let known = target.bundles.get(id).into_iter().flat_map(|bundle| bundle.builds.keys());
+    // The bundle may be one that this very change makes, of k3s's release or of the files that it
+    // adopts.
+    let of_k3s = inputs.snapshot.k3s.linked.values().filter(|offer| offer.label == *id);
+    let known = target.bundles.get(id).map(|bundle| &bundle.builds).into_iter();
+    let known = known.chain(of_k3s.map(|offer| &offer.builds)).flat_map(|builds| builds.keys());
     let is_chosen = |name: &PluginName| only.is_empty() || only.contains(name);
     let claimed = known.filter(|name| is_chosen(name)).cloned().collect();
     catch_up(inputs, target, &claimed)?;
@@ -189,6 +192,12 @@ pub fn remove(inputs: Inputs, target: &mut Target, removal: &Removal) -> Result<
     };
     let command = format!("remove {removal}");
     if let Some(name) = plugin {
+        // If this change is also the takeover, k3s's link would go on serving the name.
+        if target.layers.top(name).is_some()
+            && matches!(snapshot.occupant(name), Occupant::K3sLink(_))
+        {
+            target.files.insert(name.clone(), DesiredFile::Entry);
+        }
         target.layers.edit(name, |stack| *stack = Default::default());
         for id in std::mem::take(&mut bundles).intersection(&target.state.waiting) {
             target.remarks.fell_short = true;
