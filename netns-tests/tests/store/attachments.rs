@@ -19,7 +19,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(attachments_which_and_status_show_who_holds_what),
         Test::new(release_moves_some_or_all),
         Test::new(uninstall_lists_the_pods_that_need_another_build),
-        Test::new(pods_in_libcnis_cache_belong_to_the_plugins_that_were_there).in_node(),
+        Test::new(pods_in_libcnis_cache_belong_to_the_plugins_that_were_there),
     ]
 }
 

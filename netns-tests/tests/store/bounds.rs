@@ -18,7 +18,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(fifty_upgrades_leave_only_what_the_rules_keep),
         Test::new(heal_sweeps_the_records_of_pods_that_are_long_gone),
         Test::new(a_clock_that_was_set_back_keeps_no_record_for_ever),
-        Test::new(the_record_of_a_dead_pod_goes_though_it_had_no_del).in_node(),
+        Test::new(the_record_of_a_dead_pod_goes_though_it_had_no_del),
         Test::new(at_the_cap_deleted_records_go_first_and_then_the_oldest),
         Test::new(the_cap_holds_when_nothing_can_sweep),
     ]

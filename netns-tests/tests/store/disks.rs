@@ -12,14 +12,14 @@ pub fn tests() -> Vec<Test> {
         Test::new(damaged_records_fail_no_call),
     ];
     for entry in ["intact", "overwritten", "deleted"] {
-        tests.push(Test::case(prune_makes_room_on_a_full_disk, entry).in_node());
+        tests.push(Test::case(prune_makes_room_on_a_full_disk, entry));
     }
     for change in ["install", "installer"] {
-        tests.push(Test::case(rollback_works_on_a_full_disk, change).in_node());
+        tests.push(Test::case(rollback_works_on_a_full_disk, change));
     }
     for state in ["read-only", "full", "out-of-inodes"] {
-        tests.push(Test::case(calls_run_unrecorded_and_status_says_so, state).in_node());
-        tests.push(Test::case(a_k3s_upgrade_waits_for_the_disk, state).in_node());
+        tests.push(Test::case(calls_run_unrecorded_and_status_says_so, state));
+        tests.push(Test::case(a_k3s_upgrade_waits_for_the_disk, state));
     }
     tests
 }

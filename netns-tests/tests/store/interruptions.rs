@@ -19,7 +19,7 @@ const FAULTS: [(&str, &str); 3] =
 pub fn tests() -> Vec<Test> {
     let mut tests = vec![
         Test::new(two_commands_queue_and_say_so),
-        Test::new(pods_that_start_after_a_killed_takeover_keep_their_plugins).in_node(),
+        Test::new(pods_that_start_after_a_killed_takeover_keep_their_plugins),
     ];
     for change in CHANGES {
         tests.extend(FAULTS.map(|(name, fault)| {

@@ -51,6 +51,7 @@ fn main() -> ExitCode {
         takeover::tests(),
         trust::tests(),
     ];
-    let needy = |test: Test| test.needs([Shim, Multicall]);
+    // On a node, because cni-shim keeps what it learns under /run, and heal looks at every pod.
+    let needy = |test: Test| test.in_node().needs([Shim, Multicall]);
     cni_shim_lab::run(topics.map(|tests| tests.into_iter().map(needy).collect()))
 }

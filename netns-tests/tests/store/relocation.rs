@@ -11,7 +11,7 @@ use crate::support::{NAMES, REQUEST, Scene, label, write_plugin};
 const NAMED_DATA_DIR: &str = "/opt/k3s";
 
 pub fn tests() -> Vec<Test> {
-    let case = |named| Test::case(the_store_goes_with_k3s, named).in_node();
+    let case = |named| Test::case(the_store_goes_with_k3s, named);
     ["no_directory", "the_old_directory"].map(case).into()
 }
 

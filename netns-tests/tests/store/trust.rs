@@ -17,7 +17,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(odd_pod_names_and_netns_paths_stay_text),
         Test::new(the_environment_chooses_no_file),
         Test::new(a_store_that_others_can_write_is_refused),
-        Test::new(another_user_can_call_and_look_but_change_nothing).in_node(),
+        Test::new(another_user_can_call_and_look_but_change_nothing),
     ]
 }
 

@@ -81,7 +81,7 @@ impl Site {
 
     fn kubelets_errors(&self, name: &str) -> Vec<String> {
         let (log, pod) = (self.cluster.as_ref().unwrap().0.log(), format!("\"default/{name}\""));
-        let lines = log.lines().filter(|it| it.contains("Failed to create sandbox for pod"));
+        let lines = log.lines().filter(|it| it.contains("] \"Failed to create sandbox for pod\""));
         lines.filter(|line| line.contains(&pod)).map(String::from).collect()
     }
 
