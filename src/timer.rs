@@ -45,7 +45,7 @@ pub fn arrange(dir: &Path, is_wanted: bool, is_in_pod: bool, dry_run: bool) -> R
     } else if !has_systemd() {
         return Ok(said(
             false,
-            "heal runs when pods start or stop; with no systemd for a timer, a firewall reload is undone only then",
+            "heal runs when pods start or stop; there is no systemd for a timer, so lost hostPort rules come back only then",
         ));
     }
 

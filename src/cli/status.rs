@@ -140,7 +140,8 @@ fn healing(status: &Status) -> String {
     let Some(last) = &status.last_heal else { return parts.concat() + "; heal has not run yet" };
     parts.push(format!("heal last ran at {}", last.time));
     parts.push(last.repairs.as_ref().map_or("it has repaired nothing".into(), |it| {
-        format!("at {} it made {}, such as: {}", it.time, text::count(it.count, "repair"), it.first)
+        let more = if it.count > 1 { ", the first being" } else { "" };
+        format!("at {} it made {}{more}: {}", it.time, text::count(it.count, "repair"), it.first)
     }));
     if last.faults > 0 {
         parts.push(format!(

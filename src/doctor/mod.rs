@@ -91,6 +91,10 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
+    pub fn has_error(&self, id: Id) -> bool {
+        self.findings.iter().any(|it| (it.id, it.severity) == (id, Severity::Error))
+    }
+
     /// A plugin's name for each running pod that has another build of it than the active one.
     pub fn outdated_builds(&self) -> Vec<PluginName> {
         let (node, pods) = (&self.node, &self.node.pods.pods.all);

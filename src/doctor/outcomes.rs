@@ -24,7 +24,21 @@ struct Change {
 
 pub fn failing(node: &Node) -> Vec<Finding> {
     let Ok(contents) = &node.contents else { return Vec::new() };
-    let Some(trouble) = node.ledger.trouble(Time::now()) else { return Vec::new() };
+    // Pods do not fall back from the operator's build, and those that start may not use it.
+    let is_operators = |name: &PluginName| {
+        contents.layers.top(name).is_some_and(|it| {
+            it.origin.is_operator()
+                && *contents.state.standings.of(name, &it.row.build.digest) == Standing::Unproven
+        })
+    };
+    let is_active = |it: &Outcome| Some(it.generation) == contents.state.active;
+    let lasting = node
+        .ledger
+        .lasting_trouble(Time::now(), |it| is_active(it) && it.unproven.iter().any(is_operators));
+    let is_lasting = lasting.is_some();
+    let Some(trouble) = lasting.or_else(|| node.ledger.trouble(Time::now())) else {
+        return Vec::new();
+    };
     let Trouble { outcomes, stuck, cause } = trouble;
     let failed = Vec::from_iter(outcomes.iter().filter(|it| it.has_failed()));
     let change = last_change(node, contents, cause, &failed);
@@ -36,7 +50,7 @@ pub fn failing(node: &Node) -> Vec<Finding> {
     });
     let owners = BTreeSet::from_iter(stuck.iter().map(|it| owner(&it.pod, is_tenants)));
     // After a rollback the pods may be gone, and then nothing would ever show that it has worked.
-    let is_outage = stuck.last().is_some_and(|it| Some(it.generation) == contents.state.active)
+    let is_outage = stuck.last().is_some_and(is_active)
         && (owners.len() > 1 || change.as_ref().is_some_and(|it| it.is_suspect));
 
     let counted = if is_outage { Vec::from_iter(stuck) } else { failed };
@@ -57,7 +71,7 @@ pub fn failing(node: &Node) -> Vec<Finding> {
 
     let change = change.filter(|it| it.is_suspect);
     let remedy = match outcomes.last().map(|it| it.result) {
-        Some(Ending::FellBack) => {
+        Some(Ending::FellBack) if !is_lasting => {
             Some("wait: pods start on other builds, and cni-shim switches to those".into())
         }
         _ => change.as_ref().and_then(|it| it.remedy.clone()),
@@ -66,7 +80,8 @@ pub fn failing(node: &Node) -> Vec<Finding> {
         "fix what the plugin says; `cni-shim trace show --failed` has its whole error".into(),
     );
     let place = change.map_or(node.dir().into(), |it| it.place);
-    let finding = Finding::new(Id::PodsFailing, &place, text, remedy).error_if(is_outage);
+    let finding =
+        Finding::new(Id::PodsFailing, &place, text, remedy).error_if(is_outage || is_lasting);
     vec![Finding { headline: cause.map(headline), ..finding }]
 }
 

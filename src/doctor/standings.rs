@@ -49,9 +49,9 @@ fn rejected(store: &Store, state: &State, bundles: &Bundles) -> Vec<Finding> {
         }
     }
     groups.into_iter().map(|((id, fault), names)| {
-        let cause = format!("{} of {id} is not in use: {}", some_of(&names), text::one_line(fault));
+        let cause = format!("{id} was rejected: {}; so it does not serve {}", text::one_line(fault), some_of(&names));
         let remedy = format!(
-            "bring a build that works; or fix that cause, and run `cni-shim use {id} --only {}`",
+            "wait for a build that works, or install one; or fix that cause, and run `cni-shim use {id} --only {}`",
             text::list(names).replace(' ', "")
         );
         Finding::new(Id::BuildRejected, store.dir(), cause, remedy)

@@ -4,7 +4,11 @@ use super::Page;
 use crate::heal::Totals;
 use crate::trace::{BOUNDS_MS, Ending, Latencies, Ledger};
 
-pub fn describe_pods(page: &mut Page, ledger: &Ledger) {
+pub fn describe_pods<'a>(
+    page: &mut Page,
+    mut ledger: Ledger,
+    plugins: impl Iterator<Item = &'a str>,
+) {
     page.counter("pod_setups_total", "Attempts to set up a pod's network, by how they ended.");
     let names =
         [(Ending::Started, "started"), (Ending::FellBack, "fell-back"), (Ending::Failed, "failed")];
@@ -12,6 +16,12 @@ pub fn describe_pods(page: &mut Page, ledger: &Ledger) {
         page.sample(&[("outcome", name)], ledger.counts.setups.get(&ending).unwrap_or(&0));
     }
     page.counter("call_failures_total", "Calls that failed for a pod, by the plugin at fault.");
+    // Prometheus sees no increase in a counter that it first meets above zero.
+    for plugin in plugins {
+        for verb in ["ADD", "DEL"] {
+            ledger.counts.failures.entry(plugin, verb);
+        }
+    }
     for (plugin, verb, count) in ledger.counts.failures.iter() {
         page.sample(&[("plugin", plugin), ("verb", verb)], count);
     }
@@ -39,7 +49,11 @@ pub fn describe_healing(page: &mut Page, totals: &Totals) {
         page.sample(&[], u8::from(succeeded));
     }
     page.counter("heal_repairs_total", "Repairs that heal made or failed to make, by kind.");
-    for (kind, counts) in &totals.repairs {
+    let mut repairs = totals.repairs.clone();
+    for common in ["stable-directory", "dead-pod", "lost-rules"] {
+        repairs.entry(common.into()).or_default();
+    }
+    for (kind, counts) in &repairs {
         for (outcome, count) in ["done", "failed"].iter().zip(counts) {
             page.sample(&[("kind", kind), ("outcome", outcome)], count);
         }

@@ -34,6 +34,9 @@ pub fn render(store: &Store, diagnosis: &Diagnosis, status: Option<&Status>) -> 
         );
     }
 
+    page.gauge("pods_stuck", "Whether the finding pods-failing is an error.");
+    page.sample(&[], u8::from(diagnosis.has_error(Id::PodsFailing)));
+
     let Some(status) = status else { return page.into_text() };
     page.gauge("generation", "The active generation, or 0 before the first.");
     page.sample(&[], status.generation.map_or(0, |generation| generation.0));
@@ -62,7 +65,10 @@ pub fn render(store: &Store, diagnosis: &Diagnosis, status: Option<&Status>) -> 
         counts.iter().for_each(|(name, count)| page.sample(&[("plugin", name.as_str())], count));
     }
 
-    Ledger::read(store).iter().for_each(|it| counters::describe_pods(&mut page, it));
+    let plugins = status.plugins.iter().map(|it| it.name.as_str());
+    if let Ok(ledger) = Ledger::read(store) {
+        counters::describe_pods(&mut page, ledger, plugins);
+    }
     trace::latencies(store).iter().for_each(|it| counters::describe_calls(&mut page, it));
     Totals::read(store).iter().for_each(|it| counters::describe_healing(&mut page, it));
     page.into_text()

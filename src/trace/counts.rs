@@ -44,7 +44,7 @@ impl<T: Default> ByCall<T> {
         })
     }
 
-    fn entry(&mut self, plugin: &str, verb: &str) -> Option<&mut T> {
+    pub fn entry(&mut self, plugin: &str, verb: &str) -> Option<&mut T> {
         let has_room = self.0.len() < PLUGINS_MAX || self.0.contains_key(plugin);
         (has_room && VERBS.contains(&verb))
             .then(|| self.0.entry(plugin.into()).or_default().entry(verb.into()).or_default())

@@ -228,6 +228,11 @@ impl Events<'_> {
         let (cause, mut unproven) = (sandbox.cause(&self.state), sandbox.proves(&self.state));
         if !unproven.is_empty() {
             self.survey();
+            unproven.retain(|name, digest| !self.ledger.probation.is_proven(name, digest));
+        }
+        // No pod proves an untried build, so it is in doubt only until one has started.
+        if self.ledger.outcomes.iter().all(|it| it.generation != self.active || it.has_failed()) {
+            unproven.extend(sandbox.ran_with(&self.state, Standing::is_untried));
         }
         let earlier =
             self.ledger.outcomes.iter().rfind(|it| it.pod == pod).filter(|it| it.has_failed());

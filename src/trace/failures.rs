@@ -73,9 +73,9 @@ impl Cause {
         }
     }
 
-    /// Whether two failures of one pod have the same words, whatever the builds.
+    /// Whether two failures of one pod may have the same words, whatever the builds.
     pub fn says_the_same(&self, other: &Self, pod: &str) -> bool {
-        self.gist(pod) == other.gist(pod)
+        !self.traced || !other.traced || self.gist(pod) == other.gist(pod)
     }
 
     /// Errors name the pod, and its container, addresses and links, which differ each time.

@@ -32,11 +32,26 @@ impl Ledger {
         {
             return None;
         }
+        Some(self.trouble_in(outcomes))
+    }
+
+    /// The same from the first recent failure that `is_lasting`, whatever has started since.
+    pub fn lasting_trouble(
+        &self,
+        now: Time,
+        is_lasting: impl Fn(&Outcome) -> bool,
+    ) -> Option<Trouble<'_>> {
+        let recent = self.recent(now);
+        Some(self.trouble_in(&recent[recent.iter().position(is_lasting)?..]))
+    }
+
+    fn trouble_in<'a>(&'a self, outcomes: &'a [Outcome]) -> Trouble<'a> {
         let causes = || {
             outcomes.iter().rev().filter(|it| it.has_failed()).filter_map(|it| self.cause_of(it))
         };
         let cause = causes().find(|it| it.traced).or_else(|| causes().next());
-        Some(Trouble { outcomes, stuck: if last.has_failed() { latest } else { &[] }, cause })
+        let stuck = outcomes.rsplit(|it| !it.has_failed()).next().unwrap_or_default();
+        Trouble { outcomes, stuck, cause }
     }
 
     /// Whether the next pod's calls must be traced: pods fail, or it is still unknown why one did.
@@ -49,12 +64,14 @@ impl Ledger {
 
     /// The outcomes from the first recent failure that no run of starts has followed.
     fn since_steady(&self, now: Time) -> &[Outcome] {
-        let all = &self.outcomes[..];
+        let recent = self.recent(now);
         let is_steady = |run: &[Outcome]| run.iter().all(|it| it.result == Ending::Started);
-        let steady = all.windows(STEADY).rposition(is_steady).map_or(0, |at| at + STEADY);
-        let old =
-            all.iter().rposition(|it| now.0.abs_diff(it.time().0) > WINDOW).map_or(0, |at| at + 1);
-        let recent = &all[steady.max(old)..];
-        &recent[recent.iter().position(Outcome::has_failed).unwrap_or(recent.len())..]
+        let since =
+            &recent[recent.windows(STEADY).rposition(is_steady).map_or(0, |at| at + STEADY)..];
+        &since[since.iter().position(Outcome::has_failed).unwrap_or(since.len())..]
+    }
+
+    fn recent(&self, now: Time) -> &[Outcome] {
+        self.outcomes.rsplit(|it| now.0.abs_diff(it.time().0) > WINDOW).next().unwrap_or_default()
     }
 }

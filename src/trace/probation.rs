@@ -67,7 +67,7 @@ struct Retry {
     words: Option<String>,
     /// It has failed twice, so it must not be made to wait any longer.
     is_late: bool,
-    /// It has once failed on every build that it could get.
+    /// It has once failed on every build that it could get, so its start says nothing about them.
     is_hopeless: bool,
 }
 
@@ -117,7 +117,19 @@ impl Probation {
             !steering.contains_key(name)
                 && (it.is_second_chance || !self.is_proven(name, &it.replaces))
         });
-        keep_likeliest(&mut alternatives, culprit.as_ref());
+        let likeliest = culprit.and_then(|it| alternatives.get(&it)).or_else(|| {
+            // One file at a time tells which is at fault, while the pod has an attempt to spare.
+            let mut new =
+                alternatives.iter().filter(|it| steering.is_empty() && !it.1.is_second_chance);
+            let doubted =
+                new.clone().find(|(name, it)| self.doubt_about(name, &it.replaces).is_some());
+            doubted.or(new.next().filter(|_| !is_late)).map(|(_, it)| it)
+        });
+        if let Some(file) = likeliest.map(|it| it.replaces.clone()) {
+            alternatives.retain(|_, it| it.replaces == file);
+        } else if alternatives.values().any(|it| !it.is_second_chance) {
+            alternatives.retain(|_, it| !it.is_second_chance);
+        }
 
         let mut is_hopeless = earlier.as_ref().is_some_and(|it| it.is_hopeless);
         if alternatives.is_empty() {
@@ -144,12 +156,11 @@ impl Probation {
 
     /// `unproven` are the builds that the pod ran, and that had started none before.
     pub fn started(&mut self, pod: &str, is_steered: bool, unproven: &Builds, now_us: u64) {
-        let retry = self.take_retry(pod).filter(|_| is_steered);
+        let retry = self.take_retry(pod).filter(|it| is_steered && !it.is_hopeless);
         self.prove(unproven);
         let Some(retry) = retry else { return };
         for (plugin, sha256) in retry.suspects {
-            let at =
-                self.doubts.iter().position(|it| (&it.plugin, &it.sha256) == (&plugin, &sha256));
+            let at = self.doubt_about(&plugin, &sha256);
             let (pods, is_confirmed, words) = Default::default();
             let new = Doubt { plugin, sha256, pods, since_us: now_us, is_confirmed, words };
             let mut doubt = at.map_or(new, |at| self.doubts.remove(at));
@@ -184,26 +195,18 @@ impl Probation {
         self.verdicts.push(verdict);
     }
 
-    fn is_proven(&self, name: &PluginName, digest: &Digest) -> bool {
+    fn doubt_about(&self, name: &PluginName, digest: &Digest) -> Option<usize> {
+        self.doubts.iter().position(|it| (&it.plugin, &it.sha256) == (name, digest))
+    }
+
+    /// Whether a pod has proved the build, and the store does not know yet.
+    pub fn is_proven(&self, name: &PluginName, digest: &Digest) -> bool {
         let mut proven = self.verdicts.iter().filter(|it| it.standing == Standing::Proven);
         proven.any(|it| (&it.plugin, &it.sha256) == (name, digest))
     }
 
     fn take_retry(&mut self, pod: &str) -> Option<Retry> {
         Some(self.retries.remove(self.retries.iter().position(|it| it.pod == pod)?))
-    }
-}
-
-/// Keeps those that replace the file whose call has failed. If there are none, it keeps those that
-/// replace new builds, and failing that the second chances.
-fn keep_likeliest(
-    alternatives: &mut BTreeMap<PluginName, Alternative>,
-    culprit: Option<&PluginName>,
-) {
-    if let Some(file) = culprit.and_then(|it| alternatives.get(it)).map(|it| it.replaces.clone()) {
-        alternatives.retain(|_, it| it.replaces == file);
-    } else if alternatives.values().any(|it| !it.is_second_chance) {
-        alternatives.retain(|_, it| !it.is_second_chance);
     }
 }
 

@@ -83,10 +83,14 @@ impl<'a> Sandbox<'a> {
 
     /// The builds whose standing its start changes.
     pub fn proves(&self, state: &State) -> Builds {
+        self.ran_with(state, |standing| {
+            *standing == Standing::Unproven || standing.has_failed_pods()
+        })
+    }
+
+    pub fn ran_with(&self, state: &State, is_wanted: fn(&Standing) -> bool) -> Builds {
         let builds = self.ran().into_iter().map(|(name, row)| (name, row.build.digest));
-        let is_open =
-            |standing: &Standing| *standing == Standing::Unproven || standing.has_failed_pods();
-        builds.filter(|(name, digest)| is_open(state.standings.of(name, digest))).collect()
+        builds.filter(|(name, digest)| is_wanted(state.standings.of(name, digest))).collect()
     }
 
     /// The other builds that its pod can get, for the active ones that it ran.

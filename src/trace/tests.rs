@@ -165,3 +165,14 @@ fn a_pod_that_is_at_fault_itself_keeps_no_faulty_build_active() {
     }
     assert_eq!(node.active, OLD);
 }
+
+#[test]
+fn a_full_range_that_frees_one_address_at_a_time_rejects_no_build() {
+    let (mut node, mut pods) = (Node::new(), pods(4));
+    for pod in &mut pods {
+        (0..4).for_each(|_| node.step(pod, |_| false));
+    }
+    // Each address comes free just as a pod is on the old build.
+    pods.iter_mut().for_each(|pod| node.run(pod, |generation| generation == OLD));
+    assert_eq!(node.rejections, 0);
+}

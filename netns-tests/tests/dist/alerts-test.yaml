@@ -9,9 +9,11 @@ tests:
       - {series: 'cni_shim_findings{node="tenant",severity="error"}', values: 0+0x300}
       - {series: 'cni_shim_findings{node="sound",severity="error"}', values: 0+0x300}
       - {series: 'cni_shim_findings{node="sound",severity="warning"}', values: 1+0x300}
-      - {series: 'cni_shim_findings_by_id{node="faulty",id="pods-failing"}', values: 0+0x300}
-      - {series: 'cni_shim_findings_by_id{node="down",id="pods-failing"}', values: 1+0x300}
-      - {series: 'cni_shim_findings_by_id{node="tenant",id="pods-failing"}', values: 1+0x300}
+      - {series: 'cni_shim_pods_stuck{node="faulty"}', values: 0+0x300}
+      - {series: 'cni_shim_pods_stuck{node="down"}', values: 1+0x300}
+      - {series: 'cni_shim_pods_stuck{node="tenant"}', values: 0+0x300}
+      - {series: 'cni_shim_pods_stuck{node="sound"}', values: 0+0x300}
+      - {series: 'cni_shim_findings_by_id{node="tenant",id="pods-failing"}', values: 1+0x297 0 1 1}
       - {series: 'cni_shim_findings_by_id{node="sound",id="pods-failing"}', values: 0+0x300}
       - {series: 'cni_shim_findings_by_id{node="faulty",id="sync-refused"}', values: 1+0x300}
       - {series: 'cni_shim_findings_by_id{node="faulty",id="build-rejected"}', values: 1+0x300}

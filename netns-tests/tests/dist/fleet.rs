@@ -115,13 +115,15 @@ fn real_pods_stop_a_rollout() {
     let [first, second] = &cluster.workers;
     cluster.release("install", "", json!([]));
     cluster.await_rollout();
-    let original = portmap_of(first);
+    let (original, soak) = (portmap_of(first), Duration::from_secs(80));
+    // Kubernetes replaces at once every pod that has been ready for less than that.
+    thread::sleep(soak);
 
     println!("1: a portmap passes its trial on one node, and fails the pods there");
     let values = json!({
         "plugins": [{"source": "/plugins", "as": "subtle@1"}],
         "pluginImage": "localhost/plugins:subtle",
-        "minReadySeconds": 50,
+        "minReadySeconds": soak.as_secs(),
         "metrics": {"enabled": true, "latencies": true},
     });
     cluster.release_with("upgrade", values);
@@ -145,7 +147,7 @@ fn real_pods_stop_a_rollout() {
     });
     assert_positive([&page, &page], &[firing("CniShimPodsFailing")]);
     cluster.run_pod(spared, 8080);
-    thread::sleep(Duration::from_secs(70).saturating_sub(ready.elapsed()));
+    thread::sleep((soak + Duration::from_secs(15)).saturating_sub(ready.elapsed()));
     assert!(portmap_of(spared) == original && is_healthy(spared));
 
     println!("3: helm rollback reaches the failing node");

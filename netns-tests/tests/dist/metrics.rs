@@ -185,7 +185,7 @@ fn promtool_accepts_the_page() {
     stable.run(["install", "--native"]);
     let mut idle = serve(&stable, &["--heal-every=1s"]);
     sh(format!("rm {BIN_DIR}/bridge"));
-    idle.wait_until(|| page().contains("cni_shim_heal_repairs_total{"));
+    idle.wait_until(|| page().contains("cni_shim_heal_succeeded 1"));
     let page = page();
     let (_, body) = page.split_once("\r\n\r\n").unwrap();
     Command::new(PROMTOOL.path()).args(["check", "metrics"]).run_with(body).ok();

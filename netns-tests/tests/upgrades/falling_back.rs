@@ -24,6 +24,7 @@ pub fn tests() -> Vec<Test> {
     let tests = [
         Test::new(only_the_faulty_build_goes_whatever_has_happened_before),
         Test::new(a_build_that_few_pods_run_goes_while_the_others_start),
+        Test::new(the_operators_build_that_few_pods_run_stays_an_error),
         Test::new(a_build_that_gives_no_address_is_not_proven),
         Test::new(an_outage_undoes_no_good_build),
         under_kubelet("multus"),
@@ -159,7 +160,7 @@ fn only_the_faulty_build_goes_whatever_has_happened_before() {
 }
 
 /// As multus runs whereabouts for some pods, this bridge runs static for those named after it.
-fn a_build_that_few_pods_run_goes_while_the_others_start() {
+fn with_a_delegate() -> Site {
     let (site, bridge) = (Site::with_bridge(), Plugins19.path().join("bridge"));
     let script = format!(
         r#"#!/bin/sh
@@ -174,6 +175,20 @@ exec {bridge:?}"#
     bring(&site.dir, "static", &Plugins19.path().join("static"));
     site.dir.try_run(["heal"]);
     site.run("static");
+    site
+}
+
+fn the_operators_build_that_few_pods_run_stays_an_error() {
+    let site = with_a_delegate();
+    let build = faulty(&Plugins19.path().join("static"), "fix", REAL_POD, "it is faulty");
+    site.dir.install(build, "fix@1");
+    site.fail("static1");
+    (0..5).for_each(|number| drop(site.run(&format!("plain{number}"))));
+    assert_has(&finding(&site.dir, "pods-failing").unwrap(), &["error |", "--only static`"]);
+}
+
+fn a_build_that_few_pods_run_goes_while_the_others_start() {
+    let site = with_a_delegate();
     bring_faulty(&site, "static", "true");
     assert_undone(&site, "static", |pod| {
         site.fail(pod);
@@ -189,8 +204,12 @@ fn a_build_that_gives_no_address_is_not_proven() {
     );
     files::write_program("/var/lib/odd/portmap", script);
     bring(&site.dir, "portmap", "/var/lib/odd/portmap".as_ref());
-    site.dir.try_run(["heal"]);
-    assert_undone(&site, "portmap", |pod| site.attempts(pod));
+    // No call fails, so only further attempts can tell that this one is not at fault.
+    bring_faulty(&site, "bridge", "false");
+    let [odd, good] = ["portmap", "bridge"].map(|name| plugin(&site.dir, name)["sha256"].clone());
+    assert_eq!(["a", "b", "c"].map(|pod| site.attempts(pod)), [3, 2, 2]);
+    wait_for("the rejection", || plugin(&site.dir, "portmap")["sha256"] != odd);
+    assert_eq!(plugin(&site.dir, "bridge")["sha256"], good);
     assert_has(&finding(&site.dir, "build-rejected").unwrap(), &["has no address"]);
 }
 

@@ -87,8 +87,10 @@ fn soak_no_good_build_is_undone() {
                     daemon = Some(node.start_multus_daemon());
                 }
                 Hazard::FullRange => {
-                    thread::sleep(lasts);
-                    held.iter().for_each(|pod| containerd.delete(pod));
+                    for pod in &held {
+                        thread::sleep(lasts / 2);
+                        containerd.delete(pod);
+                    }
                 }
                 Hazard::Burst | Hazard::ShortJobs => {}
             }

@@ -3,27 +3,21 @@ groups:
   - name: cni-shim
     rules:
       - alert: CniShimPodsFailing
-        expr: >-
-          cni_shim_findings_by_id{id="pods-failing"} > 0
-          and ignoring (id, severity) cni_shim_findings{severity="error"} > 0
+        expr: cni_shim_pods_stuck == 1
         for: 2m
         labels:
           severity: critical
         annotations:
           summary: Pods do not start on {{ $labels.node }}. Run `cni-shim doctor` there.
       - alert: CniShimSomePodsFailing
-        expr: >-
-          cni_shim_findings_by_id{id="pods-failing"} > 0
-          unless ignoring (id, severity) cni_shim_findings{severity="error"} > 0
+        expr: avg_over_time(cni_shim_findings_by_id{id="pods-failing"}[15m]) > 0.5
         for: 15m
         labels:
           severity: warning
         annotations:
           summary: Some pods fail on {{ $labels.node }}. Run `cni-shim trace show --failed` there.
       - alert: CniShimPodsWillFail
-        expr: >-
-          cni_shim_findings{severity="error"} > 0
-          unless ignoring (id, severity) cni_shim_findings_by_id{id="pods-failing"} > 0
+        expr: cni_shim_findings{severity="error"} > ignoring (severity) cni_shim_pods_stuck
         for: 10m
         labels:
           severity: critical

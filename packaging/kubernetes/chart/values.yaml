@@ -27,7 +27,7 @@ trial: true
 # counts, so with 1 a single offline node stops a rollout.
 maxUnavailable: 1
 # How long a node's pod must stay ready before the next node is changed. This is the time in which
-# real pods can show that the new builds fail. Its last 30 seconds may go unnoticed.
+# real pods can show that the new builds fail. The probe takes up to a minute to notice.
 minReadySeconds: 120
 
 nodeSelector:

@@ -111,7 +111,7 @@ spec:
               command: [cni-shim, doctor]
             periodSeconds: 30
             timeoutSeconds: 25
-            failureThreshold: 1
+            failureThreshold: 2
           {{- if .Values.metrics.latencies }}
           # Tracing ends with the pod, and so with the value or the release.
           lifecycle:
