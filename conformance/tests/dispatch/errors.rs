@@ -35,7 +35,7 @@ pub fn tests() -> Vec<Test> {
 fn a_fault_is_explained(fault: &str, code: u64, causes: [&str; 2]) {
     let sandbox = Sandbox::with(&["bridge", "portmap"]);
     let build = sandbox.which("bridge").canonicalize().unwrap();
-    let table = sandbox.in_store("generations/1/table");
+    let (table, _held_off) = (sandbox.in_store("generations/1/table"), sandbox.hold_heal_off());
     match fault {
         "unknown-name" => {
             sandbox.run(["remove", "bridge"]);
@@ -68,6 +68,7 @@ fn no_path_makes_an_error_read_as_success() {
 
 fn an_error_has_the_requests_version() {
     let sandbox = Sandbox::with(&["bridge"]);
+    let _held_off = sandbox.hold_heal_off();
     fs::remove_file(sandbox.which("bridge")).unwrap();
     let call = |request| sandbox.call_command("bridge", "ADD", "pod").run_with(request);
     assert_eq!(call(r#"{"cniVersion":"0.4.0"}"#).json()["cniVersion"], "0.4.0");
