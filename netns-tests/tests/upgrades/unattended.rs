@@ -66,6 +66,8 @@ impl Scene<'_> {
             if live.len() > 3 {
                 let pod = live.remove((dice / 96 % 4) as usize);
                 if (dice / 384).is_multiple_of(6) {
+                    // multus's daemon may hold the namespace, and so its link, for two more minutes.
+                    pod.netns.sh("ip link delete eth0");
                     pod.netns.crash();
                     self.age(&pod);
                     crashed.push(pod.id);
