@@ -78,7 +78,8 @@ impl Netns {
                 crate::try_sh(format!("kill -KILL {pid}"));
             }
         }
-        sh(format!("umount --lazy {0}; rm {0}", self.path));
+        // containerd removes the file too, if it looks once that is no longer a mount.
+        sh(format!("umount --lazy {0}; rm -f {0}", self.path));
         wait_for("the namespace's links to go", || {
             let links = sh("ip -oneline link show | sed 's/:.*//'");
             !links.lines().any(|index| peers.lines().any(|peer| peer == index))
