@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
@@ -26,7 +27,10 @@ pub struct Totals {
 impl Totals {
     /// Only root can read them.
     pub fn read(store: &Store) -> Option<Self> {
-        let file = File::open(store.path(FILE)).ok()?;
+        let file = match File::open(store.path(FILE)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Some(Self::default()),
+            file => file.ok()?,
+        };
         file.lock_shared().ok()?;
         Some(Self::of(&file))
     }

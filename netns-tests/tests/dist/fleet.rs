@@ -102,7 +102,7 @@ fn two_nodes_follow_a_helm_release() {
     second.sh(&format!(
         "cp {:?} {STABLE_DIR}/portmap
          nft flush ruleset
-         printf 'gone\\r\\neth0' >{lease}; touch --date=-1hour {lease}",
+         printf '%064d\\r\\neth0' 7 >{lease}; touch --date=-1hour {lease}",
         Plugins11.path().join("portmap")
     ));
     wait_for("the hostPort", || answers(second, 8080));

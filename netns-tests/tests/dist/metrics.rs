@@ -142,7 +142,9 @@ fn the_gauges_describe_the_file_that_serves() {
     let stable = node();
     let gauges = || {
         let page = stable.try_run(["doctor", "--prometheus"]).stdout;
-        Vec::from_iter(page.lines().filter(|it| it.contains("\"portmap\"")).map(String::from))
+        Vec::from_iter(
+            page.lines().filter(|it| it.contains("_info{plugin=\"portmap\"")).map(String::from),
+        )
     };
     let describe = |bundle: &str, label: &str, version: &str, file: &str| {
         let sha256 = sh(format!("sha256sum {file} | cut -c-64"));
