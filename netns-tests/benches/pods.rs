@@ -22,6 +22,7 @@ const PODS_OF_A_BRIDGE: usize = 1000;
 const STALE: [usize; 3] = [2_000, 20_000, 200_000];
 const SERVICES: usize = 500;
 const COMMANDS: [&str; 2] = ["doctor", "heal"];
+const EXCHANGE: &str = "cd /opt/cni; mv bin aside; mv other bin; mv aside other";
 
 fn main() {
     node::enter(&[Component::Shim, Component::Plugins19, Component::Program("time")]);
@@ -145,6 +146,14 @@ fn measure(command: &str, pods: usize) {
     let (mut samples, mut of_baseline, mut peak) =
         (Samples::default(), Samples::default(), 0.0_f64);
     let baseline = env::var_os("LAB_BASELINE");
+    // It may not read this release's store, so it has its own, with the same pods on record.
+    if let Some(baseline) = &baseline {
+        let set = Component::Plugins19.path();
+        sh(format!(
+            "cd /opt/cni; {baseline:?} --dir other install {set:?} --as core@1.9.1
+             cp -a bin/.cni-shim/attachments other/.cni-shim"
+        ));
+    }
     for _ in 0..ROUNDS {
         let (output, memory) =
             samples.take(|| timed(&Component::Shim.path(), &[command, "--json"]));
@@ -152,7 +161,9 @@ fn measure(command: &str, pods: usize) {
         assert!(report["findings"] == json!([]) || report["items"] == json!([]), "{report}");
         peak = peak.max(memory);
         if let Some(baseline) = &baseline {
+            sh(EXCHANGE);
             of_baseline.take(|| timed(baseline.as_ref(), &[command, "--json"])).0.ok();
+            sh(EXCHANGE);
         }
     }
     let (p50, slowest) = (samples.p50(), samples.max());

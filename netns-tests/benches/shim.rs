@@ -30,7 +30,7 @@ fn main() {
     calls(disk.path(), &netns);
     errands(disk.path(), &netns);
     installs(disk.path());
-    real_pods(disk.path(), &netns);
+    as_a_runtime(|| real_pods(disk.path(), &netns));
     upgrades(disk.path(), &netns);
 }
 
@@ -50,6 +50,21 @@ fn portmap() -> Value {
 fn pod(number: usize, netns: &str) -> Attachment {
     let args = format!("IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=web-{number}");
     Attachment { args, ..Attachment::new(&format!("{number:064x}"), netns) }
+}
+
+/// Entries know a runtime by its name. With containerd's, heal would ask it for its configuration.
+fn as_a_runtime(work: impl FnOnce()) {
+    let own_name = fs::read("/proc/self/comm").unwrap();
+    fs::write("/proc/self/comm", "nomad").unwrap();
+    work();
+    fs::write("/proc/self/comm", own_name.trim_ascii_end()).unwrap();
+}
+
+/// Leaves the file by which libcni shows that a pod has started.
+fn cache_result(number: usize) -> String {
+    let path = format!("{}/bench-{number:064x}-eth0", cache::RUNTIME);
+    files::write(&path, json!({"result": portmap()["prevResult"]}).to_string());
+    path
 }
 
 fn calls(disk: &Path, netns: &str) {
@@ -72,7 +87,15 @@ fn calls(disk: &Path, netns: &str) {
         busy.caller().call("ADD", &config, &pod(usize::MAX - number, netns)).ok();
     }
     let traced = stable_dir(Component::Shim, &disk.join("traced"), 10);
-    traced.run(["trace", "on", "--for", "1h"]);
+    traced.run(["trace", "on", "--for", "always"]);
+    as_a_runtime(|| {
+        for dir in [&shim, &following, &many, &busy, &traced] {
+            dir.caller().call("ADD", &config, &pod(ROUNDS, netns)).ok();
+            cache_result(ROUNDS);
+            wait_for("the first pod to be seen", || dir.path().join(".cni-shim/started").exists());
+            dir.wait_for_heal();
+        }
+    });
     let baseline = baseline().map(|program| stable_dir(program, &disk.join("baseline"), 10));
     // Two copies of a program differ by a few percent, by how they lie in the page cache.
     let others = [&following, &many, &busy, &traced].into_iter().chain(&baseline);
@@ -95,6 +118,7 @@ fn calls(disk: &Path, netns: &str) {
     contenders.extend(baseline.iter().map(|dir| ("baseline, 10 names", dir.path())));
     let mut samples = Vec::from_iter(contenders.iter().map(|_| <[Samples; 3]>::default()));
     for round in 0..ROUNDS {
+        let cached = cache_result(round);
         for turn in 0..contenders.len() {
             let index = (round + turn) % contenders.len();
             let (caller, pod) = (Caller::new(contenders[index].1), pod(round, netns));
@@ -102,6 +126,7 @@ fn calls(disk: &Path, netns: &str) {
                 samples.take(|| caller.call(verb, &config, &pod)).ok();
             }
         }
+        fs::remove_file(cached).unwrap();
     }
 
     let title = format!("One call of Go's portmap, medians of {ROUNDS}");
@@ -146,13 +171,9 @@ fn errands(disk: &Path, netns: &str) {
     fs::remove_dir_all(cache::RUNTIME).unwrap();
 }
 
-/// Calls as a runtime makes them, which entries know by this process's name and by libcni's cache.
 fn real_pods(disk: &Path, netns: &str) {
     const FAILURES: usize = 10_000;
     let (dir, config) = (stable_dir(Component::Shim, &disk.join("real"), 10), portmap());
-    let own_name = fs::read("/proc/self/comm").unwrap();
-    // heal would run a `containerd` to ask for its configuration.
-    fs::write("/proc/self/comm", "nomad").unwrap();
     let direct = Caller::new(dir.which("portmap").parent().unwrap());
     let mut samples = <[Samples; 3]>::default();
     for round in 0..ROUNDS / 4 {
@@ -162,8 +183,7 @@ fn real_pods(disk: &Path, netns: &str) {
         for (index, caller) in [dir.caller(), dir.caller(), direct.clone()].iter().enumerate() {
             let number = 3 * round + index;
             samples[index].take(|| caller.call("ADD", &config, &pod(number, netns))).ok();
-            let cached = json!({"result": config["prevResult"]}).to_string();
-            files::write(format!("/var/lib/cni/results/bench-{number:064x}-eth0"), cached);
+            cache_result(number);
             wait_for("the pod to be seen", || started.exists());
         }
     }
@@ -172,13 +192,13 @@ fn real_pods(disk: &Path, netns: &str) {
         println!("| {name} | {:.2} ms | {:.3} |", own.p50(), own.p50() / samples[2].p50());
     }
 
-    let mut broken = config.clone();
+    let (dir, mut broken) =
+        (stable_dir(Component::Shim, &disk.join("failing"), 10), config.clone());
     broken["backend"] = "unknown".into();
     for number in ROUNDS..ROUNDS + FAILURES {
         assert!(!dir.caller().call("ADD", &broken, &pod(number, netns)).success());
         dir.caller().call("DEL", &config, &pod(number, netns)).ok();
     }
-    fs::write("/proc/self/comm", own_name.trim_ascii_end()).unwrap();
     let store = dir.path().join(".cni-shim");
     let [record, held] = ["trace* pods*", "attachments"]
         .map(|files| sh(format!("cd {store:?}; du -ck {files} | tail -1 | cut -f1")));

@@ -160,7 +160,7 @@ fn exec_from_bundle(
     config: &[u8],
 ) -> CniError {
     let is_traced = store.state().is_ok_and(|state| state.tracing_until(Time::now()).is_some());
-    let tracer = is_traced.then(|| Tracer::start(store, plugin, call, config)).flatten();
+    let tracer = is_traced.then(|| Tracer::start(store, plugin, call, config, ()).0).flatten();
     let Ok(bundle) = store.bundle(id) else {
         let installed = text::list(store.bundle_ids().unwrap_or_default());
         let remedy = format!(

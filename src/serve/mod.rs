@@ -60,10 +60,12 @@ impl<'a> Server<'a> {
 
     /// `Ok` means that the call succeeds with no build run.
     fn serve(mut self, request: &mut Request) -> Result<(), CniError> {
-        if Lookup::begin(&mut self.site, &self.call).is_traced(&self.call) {
-            self.tracer = Tracer::start(&self.store, &self.name, &self.call, request.peek());
+        let mut lookup = Lookup::begin(&mut self.site, &self.call);
+        if lookup.is_traced(&self.call) {
+            (self.tracer, lookup) =
+                Tracer::start(&self.store, &self.name, &self.call, request.peek(), lookup);
         }
-        let route = Lookup::begin(&mut self.site, &self.call).settle(&mut self.site, &self.call);
+        let route = lookup.settle(&mut self.site, &self.call);
         let mut pick = self.choose(&route, request);
         if let (Ok(own), Some(second)) = (pick, route.second_choice())
             && own != second

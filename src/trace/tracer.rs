@@ -19,7 +19,7 @@ use super::{Span, file};
 use crate::names::{Digest, PluginName, Time};
 use crate::netconf::Fields;
 use crate::secrets::{self, Secrets};
-use crate::store::{Build, Store};
+use crate::store::{Build, State, Store};
 use crate::{catalog, os, text};
 
 /// How much of a plugin's output is searched for its error.
@@ -34,9 +34,19 @@ pub struct Tracer(PipeWriter);
 impl Tracer {
     /// Forks. The child returns, to serve the call as it otherwise would. The parent passes its
     /// output on, records the call and exits as the child did. If that fails, the call runs untraced.
-    /// `config` is what the plugin gets on standard input.
-    pub fn start(store: &Store, plugin: &PluginName, call: &Call, config: &[u8]) -> Option<Self> {
-        let ((output, child_output), (notes, child_notes)) = (io::pipe().ok()?, io::pipe().ok()?);
+    /// `config` is what the plugin gets on standard input. Only the child keeps `held`, so that its
+    /// locks end with the `execve`.
+    pub fn start<T>(
+        store: &Store,
+        plugin: &PluginName,
+        call: &Call,
+        config: &[u8],
+        held: T,
+    ) -> (Option<Self>, T) {
+        let (Ok((output, child_output)), Ok((notes, child_notes))) = (io::pipe(), io::pipe())
+        else {
+            return (None, held);
+        };
         let (mut span, started, tracer) = (Span::begin(plugin, call), Instant::now(), getpid());
         // While SIGCHLD is ignored, no exit status is kept.
         let was_ignored = os::default_signal(Signal::SIGCHLD);
@@ -44,13 +54,13 @@ impl Tracer {
         let forked = unsafe { fork() };
 
         if let Ok(ForkResult::Parent { child }) = forked {
-            drop((child_output, child_notes));
+            drop((child_output, child_notes, held));
             span.pid = child.as_raw().cast_unsigned();
             // All this happens while the plugin runs, and so costs the call nothing.
-            span.learn_build(store, notes);
-            let is_logged = store.state().is_ok_and(|it| {
-                it.tracing_until(Time::now()).is_some_and(|end| end != Time::NEVER)
-            });
+            span.sha256 = last_noted(notes);
+            let state = store.state().unwrap_or_default();
+            span.learn_bundle(store, &state);
+            let is_logged = state.tracing_until(Time::now()).is_some_and(|end| end != Time::NEVER);
             let _ = file::append(store, &span);
             let (status, output) = relay(output, child);
             span.end(started, status);
@@ -68,13 +78,15 @@ impl Tracer {
         if was_ignored {
             os::ignore_signal(Signal::SIGCHLD);
         }
-        forked.ok()?;
+        if forked.is_err() {
+            return (None, held);
+        }
         // A runtime's timeout kills only its direct child, which is the tracer.
         if prctl::set_pdeathsig(Signal::SIGKILL).is_err() || getppid() != tracer {
             process::exit(1);
         }
         let _ = dup2_stdout(&child_output);
-        Some(Self(child_notes))
+        (Some(Self(child_notes)), held)
     }
 
     /// Says which build is about to be executed.
@@ -105,14 +117,9 @@ impl Span {
         }
     }
 
-    /// Waits until the child has executed a build, or given up. The last that it noted is the one.
-    fn learn_build(&mut self, store: &Store, mut notes: PipeReader) {
-        let mut noted = String::new();
-        let _ = notes.read_to_string(&mut noted);
-        self.sha256 = noted.get(noted.len().saturating_sub(64)..).and_then(|it| it.parse().ok());
-
+    fn learn_bundle(&mut self, store: &Store, state: &State) {
         let is_it = |build: &Build| Some(&build.digest) == self.sha256.as_ref();
-        let active = store.state().and_then(|state| store.active_table(&state));
+        let active = store.active_table(state);
         let row = active.unwrap_or_default().remove(&self.plugin).filter(|row| is_it(&row.build));
         self.bundle = row.map(|row| row.bundle).or_else(|| {
             let mut bundles = store.bundles().ok()?.into_values();
@@ -128,6 +135,12 @@ impl Span {
             _ => 1,
         });
     }
+}
+
+/// Waits until the child has executed a build, or given up. The last that it noted is the one.
+fn last_noted(notes: PipeReader) -> Option<Digest> {
+    let noted = io::read_to_string(notes).ok()?;
+    noted.get(noted.len().saturating_sub(64)..)?.parse().ok()
 }
 
 /// Why a call has failed.
