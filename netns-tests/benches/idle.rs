@@ -18,8 +18,9 @@ const PERIODS: u32 = 6;
 fn main() {
     node::enter(&[Shim, Plugins19, Containerd2]);
     let (_lan, stable) = (traffic::lan(), StableDir::new("/opt/cni/bin"));
-    stable.install_set(Plugins19);
     let containerd = Containerd::start(Containerd2, stable.path(), &network::bridge_chain("1.0.0"));
+    // With the network in place the trial runs now, and not in the first heal.
+    stable.install_set(Plugins19);
     for number in 0..PODS {
         let pod = PodSpec::new(&format!("web-{number}"));
         containerd.run(&match number < WITH_HOST_PORTS {

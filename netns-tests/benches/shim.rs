@@ -175,22 +175,21 @@ fn real_pods(disk: &Path, netns: &str) {
     const FAILURES: usize = 10_000;
     let (dir, config) = (stable_dir(Component::Shim, &disk.join("real"), 10), portmap());
     let direct = Caller::new(dir.which("portmap").parent().unwrap());
-    let mut samples = <[Samples; 3]>::default();
+    let mut samples = <[Samples; 2]>::default();
     for round in 0..ROUNDS / 4 {
         // Without this file no pod has started, as after a change.
         let started = dir.path().join(".cni-shim/started");
         let _ = fs::remove_file(&started);
-        for (index, caller) in [dir.caller(), dir.caller(), direct.clone()].iter().enumerate() {
-            let number = 3 * round + index;
-            samples[index].take(|| caller.call("ADD", &config, &pod(number, netns))).ok();
-            cache_result(number);
-            wait_for("the pod to be seen", || started.exists());
+        for (samples, caller) in samples.iter_mut().zip([direct.clone(), dir.caller()]) {
+            samples.take(|| caller.call("ADD", &config, &pod(round, netns))).ok();
         }
+        cache_result(round);
+        wait_for("the pod to be seen", || started.exists());
     }
-    heading(&format!("A real pod's first ADD, medians of {}", ROUNDS / 4), "When | Time | Ratio");
-    for (name, own) in ["after a change", "once a pod has started", "direct"].iter().zip(&samples) {
-        println!("| {name} | {:.2} ms | {:.3} |", own.p50(), own.p50() / samples[2].p50());
-    }
+    let [direct, first] = samples.map(|it| it.p50());
+    println!(
+        "\nThe first ADD after a change takes {first:.2} ms, and a direct one {direct:.2} ms."
+    );
 
     let (dir, mut broken) =
         (stable_dir(Component::Shim, &disk.join("failing"), 10), config.clone());

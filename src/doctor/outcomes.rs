@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::slice;
+use std::sync::Arc;
 
 use super::facts::Contents;
 use super::finding::some_of;
@@ -221,18 +223,22 @@ pub fn chain(node: &Node) -> Vec<Finding> {
     let Some(file) = node.files.iter().find(|it| it.chosen && it.network.is_ok()) else {
         return Vec::new();
     };
+    // Most pods share one configuration, which is therefore looked into once.
+    let mut by_config = BTreeMap::<_, (_, Vec<_>)>::new();
+    for pod in node.pods.pods.all.iter().filter(|pod| pod.is_running() && pod.id.name.is_some()) {
+        for cached in pod.cached.iter().filter(|it| !it.is_delegate && it.pod.ifname == "eth0") {
+            by_config
+                .entry(Arc::as_ptr(&cached.config))
+                .or_insert((cached, Vec::new()))
+                .1
+                .push(&pod.id);
+        }
+    }
     let mut lost = BTreeMap::<String, BTreeSet<_>>::new();
-    for pod in node.pods.pods.all.iter().filter(|pod| pod.is_running()) {
-        let own = Vec::from_iter(
-            pod.cached.iter().filter(|it| !it.is_delegate && it.pod.ifname == "eth0").cloned(),
-        );
-        for need in
-            needs_of(&own, node.dir(), &node.bin_dirs()).into_iter().filter(|it| !it.is_delegate)
-        {
-            if pod.id.name.is_some()
-                && !node.needs_in_use().any(|(_, now)| now.plugin == need.plugin)
-            {
-                lost.entry(need.plugin).or_default().insert(&pod.id);
+    for (cached, pods) in by_config.into_values() {
+        for need in needs_of(slice::from_ref(cached), node.dir(), &node.bin_dirs()) {
+            if !need.is_delegate && !node.needs_in_use().any(|(_, now)| now.plugin == need.plugin) {
+                lost.entry(need.plugin).or_default().extend(pods.iter().copied());
             }
         }
     }
