@@ -29,7 +29,8 @@ pub fn read(path: &Path) -> io::Result<String> {
 
 /// Reads to the end, or fails at the limit.
 pub fn read_stream(stream: impl Read) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
+    // Most files fit, and then take one read. An empty vector would begin with 32 bytes.
+    let mut bytes = Vec::with_capacity(8 << 10);
     if stream.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
         return Err(io::Error::other(format!("it is over the limit of {} MiB", MAX_BYTES >> 20)));
     }

@@ -34,6 +34,8 @@ pub struct Mounts {
     namespaces: BTreeMap<PathBuf, PathBuf>,
     /// The last part of each of those mount points.
     names: BTreeSet<OsString>,
+    /// The device that every namespace is on.
+    nsfs: Option<u64>,
 }
 
 impl Mounts {
@@ -65,7 +67,7 @@ impl Mounts {
         };
         let names =
             namespaces.keys().filter_map(|point| point.file_name()).map(Into::into).collect();
-        Self { view, namespaces, names }
+        Self { view, namespaces, names, nsfs: device(&own.join("ns/net")) }
     }
 
     /// A path by which the namespace that a runtime calls `netns` may be opened, if it is mounted.
@@ -77,22 +79,25 @@ impl Mounts {
         let mount = (self.namespaces.get_key_value(netns))
             .or_else(|| self.namespaces.get_key_value(&in_run.ok()?))
             .or_else(|| self.namespaces.get_key_value(&resolved()?))?;
-        Some(through(mount))
+        Some(self.through(mount))
     }
 
     /// A path to each mounted namespace.
     pub fn all(&self) -> impl Iterator<Item = PathBuf> {
-        self.namespaces.iter().map(through)
+        self.namespaces.iter().map(|mount| self.through(mount))
+    }
+
+    /// The mount point itself if this process has the mount, and otherwise the way through `/proc`.
+    fn through(&self, (point, process): (&PathBuf, &PathBuf)) -> PathBuf {
+        if device(point) == self.nsfs {
+            return point.clone();
+        }
+        process.join("root").join(point.strip_prefix("/").unwrap_or(point))
     }
 }
 
-/// The mount point itself if this process has the mount, and otherwise the way through `/proc`.
-fn through((point, process): (&PathBuf, &PathBuf)) -> PathBuf {
-    let device = |path: &Path| path.metadata().ok().map(|it| it.dev());
-    if device(point) == device("/proc/self/ns/net".as_ref()) {
-        return point.clone();
-    }
-    process.join("root").join(point.strip_prefix("/").unwrap_or(point))
+fn device(path: &Path) -> Option<u64> {
+    path.metadata().ok().map(|it| it.dev())
 }
 
 /// Whether `/var/lib/cni` comes from a bind mount, as it does in a pod with a hostPath volume.

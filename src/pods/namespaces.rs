@@ -85,9 +85,11 @@ impl Namespaces {
         // After the links, so that the namespace of each link that was listed is mounted by now.
         let mounts = Mounts::read();
         for path in paths {
-            let found = match (reader.visit(path.as_ref()), mounts.find(path.as_ref())) {
-                (found @ Found::Namespace(_), _) | (found, None) => found,
-                (_, Some(mounted)) => reader.visit(&mounted).min(Found::Unknown),
+            let found = match reader.visit(path.as_ref()) {
+                found @ Found::Namespace(_) => found,
+                found => mounts
+                    .find(path.as_ref())
+                    .map_or(found, |it| reader.visit(&it).min(Found::Unknown)),
             };
             reader.found.by_path.insert(path.into(), found);
         }

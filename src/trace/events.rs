@@ -97,11 +97,12 @@ fn take_started(ledger: &mut Ledger) -> Vec<(Attempt, PathBuf)> {
 }
 
 impl Events<'_> {
-    /// Proves the builds of the pods that run, since most of those started with nobody looking.
-    /// It also counts those pods.
+    /// Counts the pods that have started with nobody looking, as most do, and proves their builds.
     pub fn survey(&mut self) {
         let containers = disk::list(&self.store.path(ATTACHMENTS)).unwrap_or_default();
-        let containers = BTreeSet::from_iter(containers.iter().filter_map(|it| it.to_str()));
+        let mut containers = BTreeSet::from_iter(containers.iter().filter_map(|it| it.to_str()));
+        self.ledger.counts.keep_only(&containers);
+        containers.retain(|it| !self.ledger.counts.has(it));
         let cached = libcni::interfaces_of(&containers);
         let Ok(manifest) = self.store.manifest(self.active) else { return };
         let mut unproven = manifest.layers.resolve();
@@ -109,18 +110,13 @@ impl Events<'_> {
             *self.state.standings.of(name, &row.build.digest) == Standing::Unproven
         });
 
-        self.ledger.counts.keep_only(&containers);
         let mut proven = Builds::new();
         for container in containers {
-            let is_counted = self.ledger.counts.has(container);
-            if is_counted && !cached.contains_key(container) {
-                continue;
-            }
             let sandbox = Sandbox::read(self.store, container);
-            let has_started = || cached.get(container).and_then(proof_of_start).is_some();
+            let has_started = cached.get(container).and_then(proof_of_start).is_some();
             let is_gone = sandbox.records.iter().all(|it| it.deleted.is_some() && !it.refused);
             let is_pod = sandbox.records.iter().any(|it| !it.pod.as_bytes().is_empty());
-            if !is_counted && is_pod && (is_gone || has_started()) {
+            if is_pod && (is_gone || has_started) {
                 self.ledger.counts.add_setup(container, Ending::of_start(sandbox.is_steered()));
             }
             // A pod that is older than its generation was moved there, and has not run its builds.
@@ -130,7 +126,7 @@ impl Events<'_> {
                     && it.deleted.is_none()
             });
             let is_news = unproven.keys().any(|it| !proven.contains_key(it) && sandbox.has_run(it));
-            if is_current && is_news && has_started() {
+            if has_started && is_current && is_news {
                 proven.extend(sandbox.proves(&self.state));
             }
         }
