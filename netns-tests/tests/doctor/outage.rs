@@ -39,7 +39,8 @@ impl Site {
         let (stable, lan) = (StableDir::new("/opt/cni/bin"), traffic::lan());
         let source = Plugins19.path();
         let mut install = stable.command(["install", "--as=core@1.9.1", "--no-trial", "--only"]);
-        install.arg(PLUGINS).arg(source).run().ok();
+        // Otherwise a pod's calls could have a fault repaired before doctor has seen it.
+        install.arg(PLUGINS).arg(source).arg("--no-heal").run().ok();
         let server = Server::start("lan", &lan, PORT);
         let mut site = Self { stable, network: Value::Null, lan, _server: server };
         site.set_network(network::bridge_chain("1.0.0"));

@@ -104,7 +104,8 @@ fn no_heal_is_remembered() {
 
 /// The runtime has iptables-legacy, and a person with cnitool has not.
 fn a_call_from_elsewhere_teaches_heal_nothing() {
-    let site = Site::new(Maker::Iptables);
+    let site = Site::unmanaged(Maker::Iptables);
+    site.dir.run(["install"]);
     let containerd =
         with_kind("legacy", "/opt/legacy", || Containerd::start(Containerd2, BIN_DIR, &site.list));
     site.dir.make_heal_due();

@@ -54,7 +54,8 @@ impl Site {
     /// Only the plugins that the tests run are installed, since hashing the rest takes time.
     pub fn new(maker: Maker) -> Self {
         let site = Self::unmanaged(maker);
-        site.dir.run(["install"]);
+        // Otherwise a pod's calls could have a fault repaired before the test's own heal.
+        site.dir.run(["install", "--no-heal"]);
         if maker == Maker::Native {
             site.dir.run(["install", "--native", "--no-trial"]);
         }
