@@ -109,7 +109,7 @@ ip netns add "$1"
 for attempt in 1 2 3; do
     export CNI_CONTAINERID=$1$attempt
     if answer=$(CNI_COMMAND=ADD /opt/cni/bin/add-on <"$2"); then
-        echo '{}' >"/var/lib/cni/results/demo-$CNI_CONTAINERID-eth0"
+        jq '{result: .}' <<<"$answer" >"/var/lib/cni/results/demo-$CNI_CONTAINERID-eth0"
         echo "pod $1, attempt $attempt: started"
         exit 0
     fi
