@@ -68,6 +68,8 @@ fn retry(containerd: &Containerd) -> Vec<String> {
 
 fn retries_leak_nothing(plugin: &str) {
     let (dir, containerd) = node(Keeper::CniShim);
+    // The first failure would start a heal, which restores the build.
+    let _held_off = dir.hold_heal_off();
     truncate(Keeper::CniShim, &dir, plugin);
 
     for error in retry(&containerd) {
@@ -114,6 +116,7 @@ fn a_retained_build_tears_a_running_pod_down() {
     ));
     dir.install("/tmp/next", "core@1.9.1");
     let containerd = Containerd::start(Containerd2, dir.path(), &k3s_network());
+    let _held_off = dir.hold_heal_off();
     let pods = CHAIN.map(|plugin| containerd.run(&spec(plugin)));
 
     for (plugin, pod) in CHAIN.iter().zip(pods) {
