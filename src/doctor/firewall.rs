@@ -9,7 +9,8 @@ use cni_shim_kernel::rtnl::Link;
 use ipnetwork::IpNetwork;
 
 use super::network::Host;
-use super::{Finding, Id, Place};
+use super::routed::Routed;
+use super::{Finding, Id};
 
 /// The port of Kubernetes' API server under k3s, RKE2, k0s and kubeadm.
 const API_PORT: u16 = 6443;
@@ -20,16 +21,15 @@ pub fn check(
     ruleset: &Ruleset,
     from: &Link,
     pods: IpNetwork,
-    place: &Place,
+    network: &Routed,
 ) -> Vec<Finding> {
-    let IpNetwork::V4(source) = pods else { return Vec::new() };
-    let rejecter = |to| firewall::rejecting_chain(ruleset, &Connection { source, from, to });
+    let rejecter = |to| firewall::rejecting_chain(ruleset, &Connection { source: pods, from, to });
     let finding = |cause: String, what_to_allow: String| {
         let remedy = format!(
             "allow {what_to_allow}, ahead of any rule that rejects; under firewalld, run \
              `firewall-cmd --permanent --zone=trusted --add-source={pods}` and reload it"
         );
-        Finding::new(Id::FirewallRejects, place.clone(), cause, remedy)
+        Finding::new(Id::FirewallRejects, network.place.clone(), cause, remedy)
     };
     let forwarding = || format!("forwarding from {pods} and to it");
 
@@ -53,7 +53,10 @@ pub fn check(
             }
         });
     }
-    if let Some(chain) = rejecter(Destination::Node(API_PORT)).filter(|_| is_listened_on(API_PORT))
+    // Under two families, pods reach the API server through the first.
+    if network.gateways.first().is_some_and(|first| first.is_ipv4() == pods.is_ipv4())
+        && let Some(chain) = rejecter(Destination::Node(API_PORT))
+        && is_listened_on(API_PORT)
     {
         let cause = format!(
             "{chain} rejects the pods' connections to this node's API server, on port {API_PORT}"

@@ -27,7 +27,7 @@ pub fn check(node: &Node) -> Vec<Finding> {
             findings.extend(forwarding_off(host, link, pods));
             if let Ok(ruleset) = &host.ruleset {
                 findings.extend(bridge_netfilter_off(host, ruleset, link, pods));
-                findings.extend(firewall::check(host, ruleset, link, pods, &network.place));
+                findings.extend(firewall::check(host, ruleset, link, pods, &network));
             }
         }
     }

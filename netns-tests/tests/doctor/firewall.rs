@@ -1,6 +1,8 @@
 //! Doctor's reading of firewall rules, held against what the kernel does with a pod's connection.
 
-use cni_shim_lab::traffic::{NEIGHBOUR, NODE, Protocol::Tcp, Server, probe, reach};
+use std::net::IpAddr;
+
+use cni_shim_lab::traffic::{NEIGHBOUR, NEIGHBOUR_V6, NODE, Protocol::Tcp, Server, probe, reach};
 use cni_shim_lab::{Netns, Test, sh};
 use serde_json::json;
 
@@ -23,7 +25,8 @@ pub fn all() -> Vec<Outage> {
     let others = [Test::new(nftables_rules), Test::new(the_firewall_plugin_opens_a_closed_chain)];
     let input = ["iptables-nft", "iptables-legacy", "nft"]
         .map(|it| Test::case(pods_need_the_api_server, it));
-    outages("firewall-rejects", iptables.into_iter().chain(others).chain(input))
+    let ipv6 = ["ip6tables-nft", "ip6tables-legacy", "nft"].map(|it| Test::case(ipv6_rules, it));
+    outages("firewall-rejects", iptables.into_iter().chain(others).chain(input).chain(ipv6))
 }
 
 fn iptables_rules(iptables: &str) {
@@ -99,20 +102,52 @@ fn nftables_rules() {
     }
 }
 
+/// Each case is one rule in a chain that is closed to all but answers.
+fn ipv6_rules(tool: &str) {
+    let cases = [
+        (Harmless, "-s fd42::/48 -j ACCEPT", "ip6 saddr fd42::/48 accept"),
+        (BlocksAll, "-s fd43::/48 -j ACCEPT", "ip6 saddr fd43::/48 accept"),
+        (BlocksAll, "! -s fd00::/8 -j ACCEPT", "ip6 saddr != fd00::/8 accept"),
+        (Harmless, "-i cni+ -p tcp -j ACCEPT", "meta nfproto ipv6 ip6 nexthdr tcp accept"),
+        (BlocksAll, "-p udp -j ACCEPT", "meta nfproto ipv4 accept"),
+        (Blocks, "! -o lan0 -j ACCEPT", "oifname != lan0 accept"),
+    ];
+    let mut site = Site::new();
+    site.set_subnet("fd42::/64");
+    let pod = site.pod("pod");
+    for (effect, iptables, nft) in cases {
+        let script = match tool {
+            "nft" => format!(
+                "nft flush ruleset
+                 nft 'table inet wall {{ chain FORWARD {{ type filter hook forward priority 0; \
+                 policy drop; ct state established accept; {nft}; }}; }}'"
+            ),
+            _ => format!(
+                "{tool} -F; {tool} -P FORWARD DROP; {tool} -A FORWARD {iptables}
+                 {tool} -A FORWARD -m conntrack --ctstate ESTABLISHED -j ACCEPT"
+            ),
+        };
+        assert_effect(&site, &pod, &script, effect, "chain FORWARD");
+    }
+}
+
 #[track_caller]
 fn assert_effect(site: &Site, pod: &Netns, script: &str, effect: Effect, chain: &str) {
     eprintln!("{script}");
     sh(script);
+    let subnet = site.subnet();
+    let neighbour =
+        if subnet.contains(':') { IpAddr::from(NEIGHBOUR_V6) } else { NEIGHBOUR.into() };
     let severity = match effect {
         Harmless => {
-            assert_reaches(pod, NEIGHBOUR);
+            assert_reaches(pod, neighbour);
             return site.assert_silent();
         }
         Blocks => "warning",
         BlocksAll => "error",
     };
-    assert_cut_off(pod, NEIGHBOUR);
-    site.assert_finds(&format!("{severity} firewall-rejects"), &[chain, "10.42.0.0/24"]);
+    assert_cut_off(pod, neighbour);
+    site.assert_finds(&format!("{severity} firewall-rejects"), &[chain, subnet]);
 }
 
 fn pods_need_the_api_server(tool: &str) {

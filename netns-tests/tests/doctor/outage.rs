@@ -70,6 +70,11 @@ impl Site {
         self.configure("ipam", json!({"type": "host-local", "subnet": subnet}));
     }
 
+    pub fn subnet(&self) -> &str {
+        let ipam = &self.network["plugins"][0]["ipam"];
+        ipam["subnet"].as_str().or(ipam["ranges"][0][0]["subnet"].as_str()).unwrap()
+    }
+
     pub fn try_pod(&self, name: &str) -> Result<(Netns, IpAddr), Output> {
         let netns = Netns::new(name);
         let result = self.stable.caller().add(&self.network, &netns.attachment())?;

@@ -1,8 +1,9 @@
 //! What is known of a connection, in the form in which firewall rules compare it.
 
-use ipnetwork::Ipv4Network;
+use ipnetwork::IpNetwork;
 
 use super::{Truth, number};
+use crate::nftables::{Family, octets};
 use crate::rtnl::Link;
 
 /// The bit of a new connection in a conntrack state.
@@ -10,7 +11,7 @@ const STATE_NEW: u16 = 8;
 
 /// The first packet of a TCP connection from any pod of a subnet.
 pub struct Connection<'a> {
-    pub source: Ipv4Network,
+    pub source: IpNetwork,
     /// The link on which it enters the node.
     pub from: &'a Link,
     pub to: Destination<'a>,
@@ -48,12 +49,21 @@ impl Connection<'_> {
         Bits([Byte::UNKNOWN; 2].into_iter().chain(port).skip(offset).take(length).collect())
     }
 
+    pub(super) fn family(&self) -> Family {
+        Family::of(self.source.ip())
+    }
+
     pub(super) fn ip_header(&self, offset: usize, length: usize) -> Bits {
-        let mut header = vec![Byte::UNKNOWN; 12];
-        header[9] = Byte::exactly(libc::IPPROTO_TCP as u8);
-        let source = self.source.ip().octets().into_iter().zip(self.source.mask().octets());
-        header.extend(source.map(|(value, known)| Byte { value, known }));
+        let (protocol_at, source_at) = if self.source.is_ipv4() { (9, 12) } else { (6, 8) };
+        let mut header = vec![Byte::UNKNOWN; source_at];
+        header[protocol_at] = Byte::exactly(libc::IPPROTO_TCP as u8);
+        header.extend(self.source_address().0);
         Bits(header.into_iter().skip(offset).take(length).collect())
+    }
+
+    pub(super) fn source_address(&self) -> Bits {
+        let source = octets(self.source.ip()).into_iter().zip(octets(self.source.mask()));
+        Bits(source.map(|(value, known)| Byte { value, known }).collect())
     }
 
     pub(super) fn mark(&self) -> Bits {

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use super::connection::Bits;
 use super::{Action, Connection, Rule, Truth, Walk, iptables_target};
 use crate::netlink::{attribute, attributes, text};
-use crate::nftables::{Expression, Ruleset, TableFamily};
+use crate::nftables::{Expression, Family, Ruleset, TableFamily};
 
 const NFTA_TABLE_NAME: u16 = 1;
 const NFTA_TABLE_FLAGS: u16 = 2;
@@ -26,7 +26,11 @@ const NFTA_SET_ELEM_FLAGS: u16 = 3;
 const NFTA_SET_ELEM_KEY_END: u16 = 10;
 
 pub fn rejecting_chain(ruleset: &Ruleset, connection: &Connection) -> Option<String> {
-    [(TableFamily::Inet, "inet"), (TableFamily::Ip, "ip")].into_iter().find_map(|(family, word)| {
+    let own = match connection.family() {
+        Family::V4 => (TableFamily::Ip, "ip"),
+        Family::V6 => (TableFamily::Ip6, "ip6"),
+    };
+    [(TableFamily::Inet, "inet"), own].into_iter().find_map(|(family, word)| {
         let chains = ruleset.dump(libc::NFT_MSG_GETCHAIN, family, &[]).ok()?;
         chains.iter().find_map(|chain| {
             let hook = number(attribute(chain, NFTA_CHAIN_HOOK)?, NFTA_HOOK_HOOKNUM);
@@ -187,7 +191,7 @@ impl Run<'_> {
             libc::NFT_META_IIFNAME => Bits::name_of(Some(from)),
             libc::NFT_META_OIFNAME => Bits::name_of(to),
             libc::NFT_META_MARK => self.connection.mark(),
-            libc::NFT_META_NFPROTO => Bits::exactly(&[libc::NFPROTO_IPV4 as u8]),
+            libc::NFT_META_NFPROTO => Bits::exactly(&[self.connection.family().number()]),
             libc::NFT_META_L4PROTO => Bits::exactly(&[libc::IPPROTO_TCP as u8, 0, 0, 0]),
             _ => Bits::default(),
         }
