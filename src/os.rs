@@ -84,6 +84,12 @@ pub fn uptime() -> Duration {
     Uptime::from_file("/proc/uptime").map_or(Duration::MAX, |it| it.uptime_duration())
 }
 
+/// For how long a process has run, given its start as `/proc` has it. That counts in hundredths of a
+/// second on every architecture that Kubernetes runs on.
+pub fn age_of_process(started: u64) -> Duration {
+    uptime().saturating_sub(Duration::from_millis(started.saturating_mul(10)))
+}
+
 /// Runs `work` on each item, in up to `threads` threads, and returns the results that it gives, in
 /// the order of the items. This thread is one of them, so none need be started.
 pub fn in_parallel<T: Sync, R: Send>(

@@ -18,9 +18,8 @@ pub fn read(config: &Path, drop_ins: &Path, daemon: Option<&Process>) -> Runtime
         kind: Kind::CriO,
         internal_loopback: true,
         systemd_cgroup: true,
-        environment: daemon.and_then(Process::inherited),
         setting: setting(&drop_ins.join("99-cni-shim.conf")),
-        ..Runtime::new("CRI-O")
+        ..Runtime::of("CRI-O", daemon)
     };
     let mut is_in_files = false;
     let files = [config.to_owned()].into_iter().chain(input::matching(drop_ins, "**/*"));

@@ -134,10 +134,12 @@ fn k3s(data_dir: &Path, settings: &Settings, daemons: &[Process]) -> Option<Runt
         it.path_flag(&["config", "c"]).as_ref() == Some(&config)
             || daemons.iter().filter(is_k3s).any(|k3s| k3s.pid == it.parent)
     };
-    let containerd = daemons.iter().filter(|it| it.name == "containerd").filter(is_its);
-    let environment = containerd.chain(daemons.iter().filter(is_k3s)).find_map(Process::inherited);
-    let runtime =
-        Runtime { k3s: Some(data_dir.into()), environment, ..Runtime::new("k3s's containerd") };
+    let containerd = daemons.iter().filter(|it| it.name == "containerd").find(is_its);
+    let mut runtime = Runtime::of("k3s's containerd", containerd);
+    runtime.k3s = Some(data_dir.into());
+    if runtime.environment.is_none() {
+        runtime.environment = daemons.iter().filter(is_k3s).find_map(Process::inherited);
+    }
     let daemon = Daemon { state: Some("/run/k3s/containerd".into()), program: None };
     let mut runtime = containerd::read(runtime, &config, daemon)?;
     runtime.unreadable.extend_from_slice(&settings.unreadable);
@@ -159,8 +161,7 @@ fn besides_k3s(daemons: &[Process], k3s_has_own: bool) -> Vec<Runtime> {
     let named = |name| daemons.iter().filter(move |daemon| daemon.name == name);
     let containerd = |name, config: &Path, state, process: Option<&Process>| {
         let daemon = Daemon { state, program: process.and_then(ask::program_of) };
-        let environment = process.and_then(Process::inherited);
-        containerd::read(Runtime { environment, ..Runtime::new(name) }, config, daemon)
+        containerd::read(Runtime::of(name, process), config, daemon)
     };
     let bundled = |name, config: PathBuf, state: &str| {
         let is_its = |it: &&Process| it.path_flag(&["config", "c"]).as_ref() == Some(&config);

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use procfs_core::FromRead;
-use procfs_core::process::Status;
+use procfs_core::process::{Stat, Status};
 
 use super::input;
 use crate::os;
@@ -30,6 +31,11 @@ impl Process {
         let status = Status::from_file(dir.join("status")).ok().filter(belongs_to_node)?;
         let args = Some(nul_separated(&dir.join("cmdline"))).filter(|args| !args.is_empty())?;
         Some(Self { pid: status.pid, parent: status.ppid, dir, name, args })
+    }
+
+    pub fn started(&self) -> Option<SystemTime> {
+        let stat = Stat::from_file(self.dir.join("stat")).ok()?;
+        SystemTime::now().checked_sub(os::age_of_process(stat.starttime))
     }
 
     pub fn executable(&self) -> Option<PathBuf> {

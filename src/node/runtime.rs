@@ -1,8 +1,9 @@
 //! What is known about one container runtime.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
-use super::process::Environment;
+use super::process::{Environment, Process};
 use super::{ask, input, same_file};
 use crate::{catalog, text};
 
@@ -10,6 +11,9 @@ pub const DEFAULT_BIN_DIR: &str = "/opt/cni/bin";
 
 /// Where k3s and RKE2 write containerd's configuration, in their data dir.
 pub const GENERATED_CONFIG: &str = "agent/etc/containerd/config.toml";
+
+/// By how much the start of a process may be misjudged.
+const START_ERROR: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct Runtime {
@@ -42,6 +46,8 @@ pub struct Runtime {
     pub k3s: Option<PathBuf>,
     /// What its plugins inherit, if it is running and this process may see that.
     pub environment: Option<Environment>,
+    /// When it started, if it is running.
+    pub(super) started: Option<SystemTime>,
     pub(super) setting: Setting,
 }
 
@@ -88,7 +94,17 @@ impl Runtime {
             assumption: None,
             k3s: None,
             environment: None,
+            started: None,
             setting: Setting::default(),
+        }
+    }
+
+    /// The same, for a runtime that runs as `process`, if it runs.
+    pub(super) fn of(name: &str, process: Option<&Process>) -> Self {
+        Self {
+            environment: process.and_then(Process::inherited),
+            started: process.and_then(Process::started),
+            ..Self::new(name)
         }
     }
 
@@ -187,7 +203,15 @@ impl Runtime {
             Some(format!("{name} {reason}, so it is assumed to run plugins from {dirs}"));
     }
 
+    /// A runtime reads its files only when it starts, so a later edit is noted as an assumption.
     pub(super) fn read_toml(&mut self, file: &Path) -> Option<toml::Table> {
+        let edited = file.metadata().and_then(|it| it.modified()).ok();
+        if self.started.zip(edited).is_some_and(|(start, edit)| edit > start + START_ERROR) {
+            let (name, file) = (&self.name, file.display());
+            self.assumption = Some(format!(
+                "{file} has changed since {name} started, so {name} may need a restart to use it"
+            ));
+        }
         input::toml(file)
             .map_err(|error| self.unreadable.push((file.into(), error.to_string())))
             .ok()

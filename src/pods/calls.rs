@@ -19,8 +19,6 @@ use crate::os;
 
 /// A call that has run for this long hangs.
 pub const HANG: Duration = Duration::from_secs(60);
-/// `/proc` counts time in hundredths of a second on every architecture that Kubernetes runs on.
-const TICK: Duration = Duration::from_millis(10);
 const ENVIRONMENT_MAX: usize = 256 << 10;
 
 /// The variable that marks this process's own calls, which are left out here.
@@ -97,7 +95,7 @@ impl Call {
 
     /// For how long the process has run. Setting the clock does not change it.
     pub fn age(&self) -> Duration {
-        os::uptime().saturating_sub(TICK.mul_f64(self.started as f64))
+        os::age_of_process(self.started)
     }
 
     /// Whether its answer goes into a pipe that nobody reads any more.

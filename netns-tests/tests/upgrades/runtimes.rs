@@ -25,6 +25,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(k3s_runs_from_the_default_data_dir_with_its_agent_elsewhere).needs([Containerd2]),
         Test::new(an_upgrade_of_k3ss_image_is_followed).needs([Containerd2]),
         Test::new(a_tab_in_k3ss_config_is_named),
+        Test::new(an_edit_that_waits_for_a_restart_is_named).needs([Containerd2]),
         Test::new(k3s_is_given_another_runtime).needs([Containerd2]),
         Test::new(k3ss_directory_stays_the_default_for_another_runtime),
         Test::new(an_edit_that_only_containerd_refuses_is_seen).needs([Containerd16]),
@@ -237,6 +238,21 @@ fn an_edit_that_only_containerd_refuses_is_seen() {
 
     edit(&containerd.layout.config, "'info'}", "'info',}");
     assert_eq!(findings(&dir.json(["doctor"])), ["warning runtime-config-unreadable"]);
+}
+
+fn an_edit_that_waits_for_a_restart_is_named() {
+    let dir = managed();
+    let containerd = start(Containerd2, "/opt/other");
+    let config = containerd.layout.config.clone();
+    edit(&config, "/opt/other", "/opt/cni/bin");
+    wait_for("the edit to be later than the start", || {
+        sh(format!("touch {config:?}"));
+        dir.try_run(["doctor"]).says("so containerd may need a restart to use it")
+    });
+
+    drop(containerd);
+    let _containerd = start(Containerd2, dir.path());
+    assert_eq!(dir.json(["doctor"])["assumption"], json!(null));
 }
 
 fn a_tab_in_k3ss_config_is_named() {
