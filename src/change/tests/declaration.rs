@@ -52,6 +52,8 @@ proptest! {
     #[test]
     fn names_that_leave_get_what_they_would_have_had(past in history(), first in items(), second in items()) {
         let mut undeclared = settled(after(past));
+        // A declaration sets a broken file aside for good, and k3s can then have its name.
+        undeclared.disk.occupants.retain(|_, it| it.file().is_none_or(|it| it.build().is_some()));
         let mut node = run(undeclared.clone(), Command::Apply(first));
         node.upgrade_k3s();
         for command in [Command::Apply(second), Command::Prune(0), Command::Apply(Vec::new())] {
