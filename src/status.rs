@@ -9,14 +9,14 @@ use serde::Serialize;
 
 use crate::k3s;
 use crate::names::{BundleId, Digest, Generation, PluginName, Time};
-use crate::pods::Pods;
+use crate::pods::{Pod, Pods};
 use crate::store::attempt::Attempt;
 use crate::store::last_heal::LastHeal;
 use crate::store::top::Kind;
 use crate::store::{
-    self, Build, Depth, Layers, Origin, Row, Standing, State, Store, Wish, hash_file,
+    self, Build, Depth, Judge, Layers, Origin, Row, Standing, State, Store, Wish, hash_file,
 };
-use crate::{node, os, source, verify};
+use crate::{node, os, source, verify, version};
 
 #[derive(Debug, Serialize)]
 pub struct Status {
@@ -78,6 +78,8 @@ pub struct Plugin {
     pub origin: Origin,
     #[serde(flatten)]
     pub standing: Standing,
+    /// The other builds that k3s, a package or an installer offers, and that were rejected.
+    pub rejected: Vec<Rejected>,
     /// The latest version of its bundle lacks it, so it keeps its last build.
     pub carried: bool,
     pub entry: Entry,
@@ -85,6 +87,12 @@ pub struct Plugin {
     pub overwritten_by: Option<Overwrite>,
     /// What is wrong with its build, as far as the size and the mode tell.
     pub damage: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Rejected {
+    pub sha256: Digest,
+    pub by: Judge,
 }
 
 /// Neither field is known while the file is being written, or if it cannot be read.
@@ -121,12 +129,14 @@ pub struct Attachments {
     /// The pods that those attachments belong to.
     pub pods: Option<usize>,
     pub pods_by_generation: BTreeMap<Generation, usize>,
+    /// How many of them have some plugins from another generation, after they had failed.
+    pub fallen_back: usize,
     /// Why calls run unrecorded, if they do.
     pub unrecorded: Option<&'static str>,
 }
 
 impl Status {
-    pub fn read(store: &Store, conf_dir: Option<&PathBuf>) -> Result<Self> {
+    pub fn read(store: &Store, conf_dir: Option<&PathBuf>, pods: &Pods) -> Result<Self> {
         let (state, damage) = store.read_state()?;
         let layers = store.active_layers(&state)?;
         let table = layers.resolve();
@@ -176,7 +186,7 @@ impl Status {
                 .collect(),
             retired,
             foreign,
-            attachments: Attachments::read(store, &state),
+            attachments: Attachments::read(store, &state, pods),
             tracing_until: state.tracing_until(Time::now()),
             warnings,
         })
@@ -245,6 +255,14 @@ impl Plugin {
             Kind::Absent | Kind::DanglingLink | Kind::Directory => Entry::Missing,
             Kind::Foreign | Kind::K3sLink => Entry::Overwritten,
         };
+        let rejected = |(sha256, standing): (&Digest, &Standing)| match standing {
+            Standing::Rejected { by, .. }
+                if *sha256 != row.build.digest && state.is_offered(name, sha256) =>
+            {
+                Some(Rejected { sha256: sha256.clone(), by: *by })
+            }
+            _ => None,
+        };
         Self {
             name: name.clone(),
             bundle: row.bundle.clone(),
@@ -254,6 +272,7 @@ impl Plugin {
             cni_versions: row.build.versions().into_iter().map(String::from).collect(),
             origin: wish.origin,
             standing: state.standings.of(name, &row.build.digest).clone(),
+            rejected: state.standings.all_of(name).filter_map(rejected).collect(),
             carried: row.carried,
             entry,
             overwritten_by: (entry == Entry::Overwritten)
@@ -269,30 +288,28 @@ impl Plugin {
 impl Overwrite {
     fn read(path: &Path) -> Self {
         let sha256 = (!os::is_being_written(path)).then(|| store::hash_file(path).ok()).flatten();
-        Self { version: sha256.as_ref().and_then(|_| banner_version(path)), sha256 }
+        Self {
+            version: sha256.as_ref().and_then(|_| banner_version(&verify::banner(path))),
+            sha256,
+        }
     }
 }
 
-/// The version that a stored build gives in its banner. One that looks damaged is not run.
+/// The version that a stored build gives in its banner.
 pub fn build_version(store: &Store, name: &PluginName, build: &Build) -> Option<String> {
-    store.check_build(name, build, Depth::Size).ok()?;
-    banner_version(&store.build_path(name, build))
+    banner_version(&version::stored_banner(store, name, build)?)
 }
 
-fn banner_version(path: &Path) -> Option<String> {
-    let version = source::label::version_in_banner(&verify::banner(path))?;
-    Some(version.trim_start_matches('v').into())
+fn banner_version(banner: &str) -> Option<String> {
+    Some(source::label::version_in_banner(banner)?.trim_start_matches('v').into())
 }
 
 impl Attachments {
-    fn read(store: &Store, state: &State) -> Self {
-        // With no record there is nothing to count, and no reason to read the node.
-        let pods = match store.attachments() {
-            Ok(all) if all.is_empty() => Ok(Pods::default()),
-            _ => Pods::with_records(store, &[]),
-        };
+    fn read(store: &Store, state: &State, pods: &Pods) -> Self {
+        let is_known = pods.unread_records.is_none();
         let (mut by_generation, mut pods_by_generation) = (BTreeMap::new(), BTreeMap::new());
-        for pod in pods.iter().flat_map(|pods| &pods.all).filter(|pod| pod.is_running()) {
+        let running = || pods.all.iter().filter(|pod| pod.is_running());
+        for pod in running() {
             for attachment in pod.records.iter().filter(|it| it.is_live()) {
                 *by_generation.entry(attachment.generation).or_insert(0) += 1;
             }
@@ -301,10 +318,14 @@ impl Attachments {
             }
         }
         Self {
-            live: pods.is_ok().then(|| by_generation.values().sum()),
-            pods: pods.is_ok().then(|| pods_by_generation.values().sum()),
+            live: is_known.then(|| by_generation.values().sum()),
+            pods: is_known.then(|| pods_by_generation.values().sum()),
             by_generation,
             pods_by_generation,
+            fallen_back: running()
+                .filter_map(Pod::routing)
+                .filter(|it| !it.steering.is_empty())
+                .count(),
             unrecorded: store.recording_obstacle().filter(|_| state.is_managed()),
         }
     }

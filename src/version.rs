@@ -16,26 +16,26 @@ pub struct Version {
     number: semver::Version,
 }
 
+/// The banner of a build in the store. One that looks damaged is not run.
+pub fn stored_banner(store: &Store, name: &PluginName, build: &Build) -> Option<String> {
+    store.check_build(name, build, Depth::Size).ok()?;
+    let memo = Memo { name: format!("banner-{}-{name}", build.digest), question: String::new() };
+    memo.recall().or_else(|| {
+        // An empty one may only mean that the plugin could not be started.
+        let banner = Some(verify::banner(&store.build_path(name, build)));
+        banner.filter(|it| !it.trim().is_empty()).inspect(|banner| memo.keep(banner))
+    })
+}
+
 impl Version {
     /// Runs the verified plugin at `path`, and reads its banner.
     pub fn of(path: &Path) -> Option<Self> {
         Self::in_banner(&verify::banner(path))
     }
 
-    /// The same for a build in the store. One that looks damaged is not run.
+    /// The same for a build in the store.
     pub fn of_stored(store: &Store, name: &PluginName, build: &Build) -> Option<Self> {
-        store.check_build(name, build, Depth::Size).ok()?;
-        let memo =
-            Memo { name: format!("banner-{}-{name}", build.digest), question: String::new() };
-        let banner = memo.recall().unwrap_or_else(|| {
-            let banner = verify::banner(&store.build_path(name, build));
-            // An empty one may only mean that the plugin could not be started.
-            if !banner.is_empty() {
-                memo.keep(&banner);
-            }
-            banner
-        });
-        Self::in_banner(&banner)
+        Self::in_banner(&stored_banner(store, name, build)?)
     }
 
     fn in_banner(banner: &str) -> Option<Self> {

@@ -32,7 +32,7 @@ pub fn run(context: &Context, args: Args) -> Result<Exit> {
     let (store, conf_dir) = (store?, context.conf_dir.as_ref());
     let diagnosis = doctor::diagnose(&store, conf_dir, &args.files);
     if args.prometheus {
-        let status = Status::read(&store, conf_dir).ok();
+        let status = Status::read(&store, conf_dir, diagnosis.pods()).ok();
         output::write(metrics::render(&store, &diagnosis, status.as_ref()).as_bytes())?;
     } else if args.brief {
         output::print(&[brief(&diagnosis)])?;

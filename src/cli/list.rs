@@ -28,6 +28,8 @@ struct Item {
     active: BTreeSet<PluginName>,
     /// It was installed and has not yet been activated.
     waiting: bool,
+    /// The names whose builds have failed, or were rolled back.
+    rejected: BTreeSet<PluginName>,
     plugins: BTreeMap<PluginName, Plugin>,
 }
 
@@ -58,6 +60,11 @@ pub fn run(context: &Context) -> Result<Exit> {
             .map(|(name, _)| name.clone())
             .collect(),
         waiting: state.waiting.contains(&id),
+        rejected: builds
+            .iter()
+            .filter(|(name, build)| state.standings.of(name, &build.digest).is_rejected())
+            .map(|(name, _)| name.clone())
+            .collect(),
         plugins: builds.into_iter().map(plugin).collect(),
         id,
     };
@@ -71,6 +78,7 @@ impl Report for List {
     fn lines(&self) -> Vec<String> {
         let row = |item: &Item| {
             let state = match item.active.len() {
+                0 if !item.rejected.is_empty() => "rejected".into(),
                 0 if item.waiting => "not yet activated".into(),
                 0 => "not active".into(),
                 count if count == item.plugins.len() => "active".into(),

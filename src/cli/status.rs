@@ -7,14 +7,21 @@ use anyhow::Result;
 
 use super::{Context, Exit, Report};
 use crate::names::PluginName;
+use crate::pods::Pods;
 use crate::status::{
-    Attachments, Declaration, Entry, Following, Foreign, Overwrite, Plugin, Status,
+    Attachments, Declaration, Entry, Following, Foreign, Overwrite, Plugin, Rejected, Status,
 };
-use crate::store::Origin;
+use crate::store::{Judge, Origin};
 use crate::text;
 
 pub fn run(context: &Context) -> Result<Exit> {
-    context.show(&Status::read(&context.store()?, context.conf_dir.as_ref())?)
+    let store = context.store()?;
+    // With no record there is nothing to count, and no reason to read the node.
+    let pods = match store.attachments() {
+        Ok(all) if all.is_empty() => Pods::default(),
+        _ => Pods::read(&store, &[]),
+    };
+    context.show(&Status::read(&store, context.conf_dir.as_ref(), &pods)?)
 }
 
 impl Report for Status {
@@ -121,13 +128,18 @@ fn k3s_upgrades(k3s: &Following, plugins: &[Plugin]) -> String {
         }
         (false, true) => "k3s was upgraded; run `cni-shim sync` to switch to its new plugins",
         _ if !k3s.held_back.is_empty() => {
-            let held = by_version(plugins.iter().filter(|it| k3s.held_back.contains(&it.name)));
-            let stays = held.into_iter().map(|(version, names)| {
+            let held = plugins.iter().filter(|it| k3s.held_back.contains(&it.name));
+            let why = match held.clone().flat_map(|it| &it.rejected).any(|it| it.by == Judge::Pods)
+            {
+                true => "real pods failed on the new plugins, as `cni-shim doctor` explains",
+                false => "rolled back until the next k3s upgrade",
+            };
+            let stays = by_version(held).into_iter().map(|(version, names)| {
                 let verb = if names.len() == 1 { "stays" } else { "stay" };
                 format!("{} {verb} at {version}", text::and(names))
             });
             let stays = Vec::from_iter(stays).join(", and ");
-            return format!("rolled back until the next k3s upgrade: {stays}");
+            return format!("{why}: {stays}");
         }
         (true, false) => "cni-shim tests the new plugins and switches to them by itself",
         (false, false) => "cni-shim switches to the new plugins only when you run `cni-shim sync`",
@@ -169,14 +181,16 @@ fn attachments(attachments: &Attachments) -> String {
         .pods_by_generation
         .iter()
         .map(|(generation, count)| format!("{count} on generation {generation}"));
-    let count = match attachments.pods {
+    let mut count = match attachments.pods {
         None => "only root can count them".into(),
         Some(0) => "0".into(),
         Some(live) => format!("{live} ({})", text::list(split)),
     };
-    attachments
-        .unrecorded
-        .map_or(count.clone(), |why| format!("{count}; calls run unrecorded, since {why}"))
+    if attachments.fallen_back > 0 {
+        count += &format!("; {} fell back to other builds", attachments.fallen_back);
+    }
+    count.extend(attachments.unrecorded.map(|why| format!("; calls run unrecorded, since {why}")));
+    count
 }
 
 fn plugin(plugin: &Plugin) -> [String; 8] {
@@ -196,7 +210,8 @@ fn plugin(plugin: &Plugin) -> [String; 8] {
     };
     let carried =
         plugin.carried.then_some("carried: kept, though the latest version of its bundle lacks it");
-    let notes: Vec<_> = [entry, plugin.damage.as_deref(), carried].into_iter().flatten().collect();
+    let notes = [entry, plugin.damage.as_deref(), carried].into_iter().flatten().map(String::from);
+    let notes = Vec::from_iter(notes.chain(plugin.rejected.iter().map(rejection)));
     let versions = match &plugin.cni_versions[..] {
         [first, .., last] => format!("{first}-{last}"),
         versions => versions.concat(),
@@ -211,6 +226,16 @@ fn plugin(plugin: &Plugin) -> [String; 8] {
         plugin.standing.as_str().into(),
         notes.join("; "),
     ]
+}
+
+fn rejection(Rejected { sha256, by }: &Rejected) -> String {
+    let why = match by {
+        Judge::Preflight => "a network could not use it",
+        Judge::Trial => "it failed its trial",
+        Judge::Pods => "real pods failed on it",
+        Judge::Rollback => "you rolled it back",
+    };
+    format!("the build {} is rejected: {why}", sha256.short())
 }
 
 fn foreign(file: &Foreign, is_pinned: bool) -> [String; 2] {

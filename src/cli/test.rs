@@ -29,6 +29,7 @@ struct Tested {
     networks: Vec<Tried>,
     /// Configurations that cannot be read, each with the reason.
     invalid: Vec<String>,
+    warnings: Vec<String>,
 }
 
 pub fn run(context: &Context, Args { operands }: Args) -> Result<Exit> {
@@ -52,8 +53,10 @@ pub fn run(context: &Context, Args { operands }: Args) -> Result<Exit> {
     }
     let passed = subjects.unreadable.is_empty()
         && networks.iter().flat_map(|it| &it.steps).all(|step| !step.has_failed());
-    let dir = store.dir().into();
-    context.show(&Tested { dir, bundle, passed, networks, invalid: subjects.unreadable })?;
+    let reminder = |id| state.standings.reminder(id, &installed.get(id)?.builds);
+    let warnings = Vec::from_iter(bundle.as_ref().and_then(reminder));
+    let (dir, invalid) = (store.dir().into(), subjects.unreadable);
+    context.show(&Tested { dir, bundle, passed, networks, invalid, warnings })?;
     Ok(if passed { Exit::Done } else { Exit::Failed })
 }
 
@@ -136,6 +139,10 @@ impl Report for Tested {
             format!("Failed: {} cannot be read", text::count(self.invalid.len(), "configuration"))
         });
         lines
+    }
+
+    fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 }
 

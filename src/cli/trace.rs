@@ -122,9 +122,10 @@ impl Report for Shown {
     fn lines(&self) -> Vec<String> {
         let mut lines = vec![
             format!("Stable directory: {}", self.dir.display()),
-            self.tracing_until.map_or("Tracing is off".into(), |until| {
-                format!("Tracing is on {}", until.as_end())
-            }),
+            self.tracing_until
+                .map_or("Tracing is off, except after a change or a failure".into(), |until| {
+                    format!("Tracing is on {}", until.as_end())
+                }),
         ];
         if self.pod.is_none() && self.timings.is_empty() {
             lines.push("No call is on record".into());
@@ -132,7 +133,10 @@ impl Report for Shown {
         }
         if let Some(pod) = &self.pod {
             let mut rows = Vec::new();
-            self.calls.iter().for_each(|call| draw(call, "", "", &mut rows));
+            for attempt in self.calls.chunk_by(|a, b| a.span.container == b.span.container) {
+                rows.extend((!rows.is_empty()).then(Default::default));
+                attempt.iter().for_each(|call| draw(call, "", "", &mut rows));
+            }
             lines.extend([String::new(), format!("Pod {pod}")]);
             lines.extend(text::columns(
                 ["STARTED", "CALL", "INTERFACE", "BUNDLE", "TIME", "RESULT"],
@@ -154,7 +158,7 @@ impl Report for Shown {
                 millis(it.p99_us),
             ]
         };
-        lines.push(String::new());
+        lines.extend([String::new(), "The traced calls of all pods".into()]);
         lines.extend(text::columns(
             ["PLUGIN", "VERB", "CALLS", "FAILED", "P50", "P99"],
             self.timings.iter().map(timing),

@@ -37,7 +37,7 @@ pub use self::finding::Id;
 use self::finding::{Finding, Place, Severity};
 use self::network::Host;
 use crate::names::PluginName;
-use crate::pods::{Builds, GRACE, Survey, delegated_needs};
+use crate::pods::{Builds, GRACE, Pods, Survey, delegated_needs};
 use crate::store::Store;
 use crate::{netconf, node, trace};
 
@@ -95,9 +95,13 @@ impl Diagnosis {
         self.findings.iter().any(|it| (it.id, it.severity) == (id, Severity::Error))
     }
 
+    pub fn pods(&self) -> &Pods {
+        &self.node.pods.pods
+    }
+
     /// A plugin's name for each running pod that has another build of it than the active one.
     pub fn outdated_builds(&self) -> Vec<PluginName> {
-        let (node, pods) = (&self.node, &self.node.pods.pods.all);
+        let (node, pods) = (&self.node, &self.pods().all);
         let configured = Vec::from_iter(node.needs().map(|(_, need)| need.clone()));
         let Ok(builds) = Builds::read(&node.store, &configured, pods) else { return Vec::new() };
         let all = pods.iter().filter(|pod| pod.is_running()).flat_map(|pod| builds.all_of(pod));

@@ -10,7 +10,7 @@ use crate::doctor::{Diagnosis, Id};
 use crate::heal::Totals;
 use crate::names::Digest;
 use crate::status::{Entry, Status};
-use crate::store::{State, Store};
+use crate::store::Store;
 use crate::trace::{self, Ledger};
 
 /// Stands for the bundle of a file that an installer wrote over an entry. No bundle has this name.
@@ -41,7 +41,7 @@ pub fn render(store: &Store, diagnosis: &Diagnosis, status: Option<&Status>) -> 
     page.gauge("generation", "The active generation, or 0 before the first.");
     page.sample(&[], status.generation.map_or(0, |generation| generation.0));
     describe_plugins(&mut page, status);
-    describe_standings(&mut page, status, &store.state().unwrap_or_default());
+    describe_standings(&mut page, status);
     page.gauge("held", "Whether a command on the node has moved it off its declaration.");
     page.sample(&[], u8::from(status.declaration.as_ref().is_some_and(|it| !it.held.is_empty())));
     if status.attachments.live.is_some() {
@@ -74,21 +74,18 @@ pub fn render(store: &Store, diagnosis: &Diagnosis, status: Option<&Status>) -> 
     page.into_text()
 }
 
-fn describe_standings(page: &mut Page, status: &Status, state: &State) {
+fn describe_standings(page: &mut Page, status: &Status) {
     page.gauge(
         "build_standing",
         "Each active build, and each rejected one that is still on offer.",
     );
     for plugin in &status.plugins {
-        let name = &plugin.name;
-        let rejected = state.standings.all_of(name).filter(|(digest, standing)| {
-            standing.is_rejected() && state.is_offered(name, digest) && **digest != plugin.sha256
-        });
-        for (digest, standing) in [(&plugin.sha256, &plugin.standing)].into_iter().chain(rejected) {
+        let rejected = plugin.rejected.iter().map(|it| (&it.sha256, "rejected"));
+        for (digest, standing) in rejected.chain([(&plugin.sha256, plugin.standing.as_str())]) {
             let labels = [
-                ("plugin", name.as_str()),
+                ("plugin", plugin.name.as_str()),
                 ("sha256", digest.as_str()),
-                ("standing", standing.as_str()),
+                ("standing", standing),
             ];
             page.sample(&labels, 1);
         }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::names::{Digest, PluginName};
+use super::Build;
+use crate::names::{BundleId, Digest, PluginName};
 
 /// How many builds of one name are remembered.
 const REMEMBERED_MAX: usize = 16;
@@ -103,6 +104,17 @@ impl Standings {
     pub fn refusal_of(&self, digest: &Digest) -> Option<&str> {
         let standings = self.0.keys().map(|name| self.of(name, digest));
         standings.filter(|it| !it.has_failed_pods()).find_map(Standing::fault)
+    }
+
+    /// A warning for whoever picks builds that real pods have rejected, which passed their trial.
+    pub fn reminder<'a>(
+        &self,
+        bundle: &BundleId,
+        builds: impl IntoIterator<Item = (&'a PluginName, &'a Build)>,
+    ) -> Option<String> {
+        let mut standings = builds.into_iter().map(|(name, build)| self.of(name, &build.digest));
+        let fault = standings.find(|it| it.has_failed_pods())?.fault()?;
+        Some(format!("{bundle} was rejected for a fault that a trial does not show: {fault}"))
     }
 
     pub fn set(&mut self, name: &PluginName, digest: &Digest, standing: Standing) {

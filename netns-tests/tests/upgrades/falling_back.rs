@@ -70,6 +70,17 @@ fn k3s_brings_a_bridge_that_fails_only_real_pods(driver: Driver) {
     site.dir.run(["heal"]);
     assert!(!site.serves(&release));
     assert_eq!(["pods-failing", "sync-refused"].map(|id| finding(&site.dir, id)), [None, None]);
+
+    assert_has(
+        &site.dir.run(["status"]).stdout,
+        &["real pods failed on the new plugins", "is rejected: real pods", "3 fell back"],
+    );
+    let listed = site.dir.run(["list"]).stdout;
+    let row = listed.lines().find(|row| row.contains(" rejected ")).expect(&listed);
+    let bundle = row.split(' ').next().unwrap();
+    for args in [&["test", bundle][..], &["use", bundle, "--dry-run"]] {
+        assert_has(&site.dir.run(args).stderr, &["a trial does not show", "the veth pair"]);
+    }
 }
 
 /// Both builds stand in for multus-shim, and each works only with its own release of the daemon.

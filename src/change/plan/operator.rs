@@ -108,6 +108,8 @@ fn choose(
         command +=
             &format!(" --only {}", text::excerpt(&text::list(rows.keys()).replace(' ', ""), 80));
     }
+    let builds = rows.iter().map(|(name, row)| (name, &row.build));
+    target.remarks.warnings.extend(target.state.standings.reminder(bundle, builds));
     for (name, row) in rows {
         target.state.standings.pardon(&name, &row.build.digest);
         let is_newer =
