@@ -34,7 +34,7 @@ pub fn check(
     let forwarding = || format!("forwarding from {pods} and to it");
 
     let mut findings = Vec::new();
-    if let Some(uplink) = host.uplink()
+    if let Some(uplink) = host.uplink_of(pods)
         && let Some(chain) = rejecter(Destination::Behind(uplink))
     {
         findings.push(match rejecter(Destination::Anywhere) {
@@ -53,8 +53,8 @@ pub fn check(
             }
         });
     }
-    // Under two families, pods reach the API server through the first.
-    if network.gateways.first().is_some_and(|first| first.is_ipv4() == pods.is_ipv4())
+    // The API server's Service has one family, which in a cluster with both is usually IPv4.
+    if (pods.is_ipv4() || network.gateways.iter().all(IpNetwork::is_ipv6))
         && let Some(chain) = rejecter(Destination::Node(API_PORT))
         && is_listened_on(API_PORT)
     {

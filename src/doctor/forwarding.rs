@@ -36,7 +36,7 @@ pub fn check(node: &Node) -> Vec<Finding> {
 
 fn forwarding_off(host: &Host, link: &Link, pods: IpNetwork) -> Option<Finding> {
     // The link on which a packet arrives decides, and the answers arrive on the uplink.
-    let mut links = [Some(link), host.uplink()].into_iter().flatten();
+    let mut links = [Some(link), host.uplink_of(pods)].into_iter().flatten();
     let (closed, key) = links.find_map(|it| Some((it, forwarding_obstacle(&it.name, pods)?)))?;
     let cause = format!("forwarding is off for {}, so the pods in {pods} are cut off", closed.name);
     // An operator may close the uplink on purpose, and give the pods another link.

@@ -21,8 +21,8 @@ const FAR_AWAY: [IpAddr; 2] = [
 pub struct Host {
     pub links: Vec<Link>,
     addresses: Vec<Address>,
-    /// IPv4's first.
-    default_routes: Vec<NextHop>,
+    /// IPv4's and IPv6's.
+    default_routes: [Option<NextHop>; 2],
     /// Reading the firewall's rules takes CAP_NET_ADMIN.
     pub ruleset: cni_shim_kernel::Result<Ruleset>,
 }
@@ -33,9 +33,8 @@ impl Host {
         let namespace = |pid| fs::metadata(format!("/proc/{pid}/net/dev")).map(|file| file.ino());
         ensure!(namespace("1")? == namespace("self")?, "doctor is in another network namespace");
         let rtnl = Rtnl::open()?;
-        let routes = FAR_AWAY.into_iter().filter_map(|ip| rtnl.route_to(ip).ok().flatten());
         Ok(Self {
-            default_routes: routes.collect(),
+            default_routes: FAR_AWAY.map(|ip| rtnl.route_to(ip).ok().flatten()),
             links: rtnl.links()?,
             addresses: rtnl.all_addresses()?,
             ruleset: Ruleset::open(),
@@ -56,12 +55,15 @@ impl Host {
     }
 
     pub fn routers(&self) -> impl Iterator<Item = IpAddr> {
-        self.default_routes.iter().filter_map(|route| route.router)
+        self.default_routes.iter().flatten().filter_map(|route| route.router)
     }
 
     /// The link of the default route.
     pub fn default_link(&self) -> Option<&Link> {
-        let route = self.default_routes.first()?;
+        self.link_of(self.default_routes.iter().flatten().next()?)
+    }
+
+    fn link_of(&self, route: &NextHop) -> Option<&Link> {
         self.links.iter().find(|link| link.index == route.link)
     }
 
@@ -84,6 +86,12 @@ impl Host {
     pub fn uplink(&self) -> Option<&Link> {
         self.default_link()
             .or_else(|| self.lans().map(|(link, _)| link).max_by_key(|link| link.mtu))
+    }
+
+    /// The same for the pods of one subnet, whose family may have a way out of its own.
+    pub fn uplink_of(&self, pods: IpNetwork) -> Option<&Link> {
+        let route = self.default_routes[usize::from(pods.is_ipv6())].as_ref();
+        route.and_then(|route| self.link_of(route)).or_else(|| self.uplink())
     }
 }
 

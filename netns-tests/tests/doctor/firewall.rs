@@ -22,7 +22,11 @@ use Effect::{Blocks, BlocksAll, Harmless};
 
 pub fn all() -> Vec<Outage> {
     let iptables = ["iptables-nft", "iptables-legacy"].map(|it| Test::case(iptables_rules, it));
-    let others = [Test::new(nftables_rules), Test::new(the_firewall_plugin_opens_a_closed_chain)];
+    let others = [
+        Test::new(nftables_rules),
+        Test::new(ipv6_may_leave_by_another_link),
+        Test::new(the_firewall_plugin_opens_a_closed_chain),
+    ];
     let input = ["iptables-nft", "iptables-legacy", "nft"]
         .map(|it| Test::case(pods_need_the_api_server, it));
     let ipv6 = ["ip6tables-nft", "ip6tables-legacy", "nft"].map(|it| Test::case(ipv6_rules, it));
@@ -100,6 +104,18 @@ fn nftables_rules() {
         );
         assert_effect(&site, &pod, &script, *effect, "chain forward of table inet wall");
     }
+}
+
+fn ipv6_may_leave_by_another_link() {
+    let mut site = Site::new();
+    site.set_subnet("fd42::/64");
+    let _pod = site.pod("pod");
+    sh("ip link add six up type veth peer name far; ip link set far up
+        ip -6 route add default dev six metric 1; ip6tables -P FORWARD DROP
+        ip6tables -A FORWARD -o six -j ACCEPT");
+    site.assert_silent();
+    sh("ip6tables -R FORWARD 1 -o lan0 -j ACCEPT");
+    site.assert_finds("warning firewall-rejects", &["through six"]);
 }
 
 /// Each case is one rule in a chain that is closed to all but answers.
