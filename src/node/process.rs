@@ -33,9 +33,10 @@ impl Process {
         Some(Self { pid: status.pid, parent: status.ppid, dir, name, args })
     }
 
+    /// `/proc` rounds times down, so this errs a little towards later.
     pub fn started(&self) -> Option<SystemTime> {
         let stat = Stat::from_file(self.dir.join("stat")).ok()?;
-        SystemTime::now().checked_sub(os::age_of_process(stat.starttime))
+        SystemTime::now().checked_sub(os::age_of_process(stat.starttime + 1))
     }
 
     pub fn executable(&self) -> Option<PathBuf> {

@@ -1,19 +1,18 @@
 //! What is known about one container runtime.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use super::process::{Environment, Process};
 use super::{ask, input, same_file};
+use crate::names::Time;
 use crate::{catalog, text};
 
 pub const DEFAULT_BIN_DIR: &str = "/opt/cni/bin";
 
 /// Where k3s and RKE2 write containerd's configuration, in their data dir.
 pub const GENERATED_CONFIG: &str = "agent/etc/containerd/config.toml";
-
-/// By how much the start of a process may be misjudged.
-const START_ERROR: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct Runtime {
@@ -199,16 +198,21 @@ impl Runtime {
 
     pub(super) fn assume_bin_dirs(&mut self, reason: &str) {
         let (name, dirs) = (&self.name, text::list(self.bin_dirs.iter().map(|dir| dir.display())));
-        self.assumption =
-            Some(format!("{name} {reason}, so it is assumed to run plugins from {dirs}"));
+        self.assume(format!("{name} {reason}, so it is assumed to run plugins from {dirs}"));
+    }
+
+    fn assume(&mut self, sentence: String) {
+        let all = Vec::from_iter(self.assumption.take().into_iter().chain([sentence]));
+        self.assumption = Some(all.join("; "));
     }
 
     /// A runtime reads its files only when it starts, so a later edit is noted as an assumption.
     pub(super) fn read_toml(&mut self, file: &Path) -> Option<toml::Table> {
-        let edited = file.metadata().and_then(|it| it.modified()).ok();
-        if self.started.zip(edited).is_some_and(|(start, edit)| edit > start + START_ERROR) {
+        // Unlike the time of modification, this one also tells of a file that was moved here.
+        let changed = file.metadata().ok().and_then(|it| it.ctime().try_into().ok()).map(Time);
+        if self.started.zip(changed).is_some_and(|(start, change)| change > Time::of(start)) {
             let (name, file) = (&self.name, file.display());
-            self.assumption = Some(format!(
+            self.assume(format!(
                 "{file} has changed since {name} started, so {name} may need a restart to use it"
             ));
         }

@@ -246,7 +246,7 @@ fn an_edit_that_waits_for_a_restart_is_named() {
     let config = containerd.layout.config.clone();
     edit(&config, "/opt/other", "/opt/cni/bin");
     wait_for("the edit to be later than the start", || {
-        sh(format!("touch {config:?}"));
+        sh(format!("touch -d yesterday {config:?}"));
         dir.try_run(["doctor"]).says("so containerd may need a restart to use it")
     });
 
