@@ -289,7 +289,7 @@ impl Overwrite {
     fn read(path: &Path) -> Self {
         let sha256 = (!os::is_being_written(path)).then(|| store::hash_file(path).ok()).flatten();
         Self {
-            version: sha256.as_ref().and_then(|_| banner_version(&verify::banner(path))),
+            version: sha256.as_ref().and_then(|_| banner_version(&verify::banner(path).text)),
             sha256,
         }
     }

@@ -70,9 +70,17 @@ pub fn version(path: &Path) -> Result<Value> {
 }
 
 /// What a verified plugin prints when it is run by hand.
-pub fn banner(path: &Path) -> String {
+#[derive(Default)]
+pub struct Banner {
+    pub text: String,
+    /// If not, the text may only tell of a passing fault, such as a lack of memory.
+    pub has_succeeded: bool,
+}
+
+pub fn banner(path: &Path) -> Banner {
     let program = Program { path, args: &[], env: &[], stdin: b"", timeout: BANNER_TIMEOUT };
-    program.run().map(|output| printed(&output)).unwrap_or_default()
+    let banner = |it: Output| Banner { text: printed(&it), has_succeeded: it.status.success() };
+    program.run().map(banner).unwrap_or_default()
 }
 
 /// Why a build would refuse `config`, if it is one that can be asked beforehand. An error means

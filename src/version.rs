@@ -4,6 +4,7 @@ use std::path::Path;
 
 use crate::names::PluginName;
 use crate::node::memo::Memo;
+use crate::node::stamp::Stamp;
 use crate::source::label;
 use crate::store::{Build, Depth, Store};
 use crate::verify;
@@ -19,18 +20,22 @@ pub struct Version {
 /// The banner of a build in the store. One that looks damaged is not run.
 pub fn stored_banner(store: &Store, name: &PluginName, build: &Build) -> Option<String> {
     store.check_build(name, build, Depth::Size).ok()?;
-    let memo = Memo { name: format!("banner-{}-{name}", build.digest), question: String::new() };
+    let path = store.build_path(name, build);
+    let question = format!("{:?}", Stamp::of(&path)?);
+    let memo = Memo { name: format!("banner-{}-{name}", build.digest), question };
     memo.recall().or_else(|| {
-        // An empty one may only mean that the plugin could not be started.
-        let banner = Some(verify::banner(&store.build_path(name, build)));
-        banner.filter(|it| !it.trim().is_empty()).inspect(|banner| memo.keep(banner))
+        let banner = verify::banner(&path);
+        if banner.has_succeeded {
+            memo.keep(&banner.text);
+        }
+        Some(banner.text)
     })
 }
 
 impl Version {
     /// Runs the verified plugin at `path`, and reads its banner.
     pub fn of(path: &Path) -> Option<Self> {
-        Self::in_banner(&verify::banner(path))
+        Self::in_banner(&verify::banner(path).text)
     }
 
     /// The same for a build in the store.

@@ -127,7 +127,7 @@ fn own_name(builds: &Builds) -> String {
 }
 
 pub fn banner_version(stage: &Stage, name: &PluginName, build: &Build) -> Option<String> {
-    version_in_banner(&verify::banner(&stage.runnable(name, &build.digest).ok()?))
+    version_in_banner(&verify::banner(&stage.runnable(name, &build.digest).ok()?).text)
 }
 
 pub fn version_in_banner(banner: &str) -> Option<String> {
