@@ -21,15 +21,11 @@ pub struct Args {
 
     /// Print one line, which begins with the worst finding
     #[arg(long, conflicts_with_all = ["json", "prometheus"])]
-    brief: bool,
+    pub brief: bool,
 }
 
 pub fn run(context: &Context, args: Args) -> Result<Exit> {
-    // A program that shows the one line reads nothing but standard output.
-    let store = context.store().inspect_err(|error| {
-        let _ = args.brief.then(|| output::print(&[output::explain(error)]));
-    });
-    let (store, conf_dir) = (store?, context.conf_dir.as_ref());
+    let (store, conf_dir) = (context.store()?, context.conf_dir.as_ref());
     let diagnosis = doctor::diagnose(&store, conf_dir, &args.files);
     if args.prometheus {
         let status = Status::read(&store, conf_dir, diagnosis.pods()).ok();

@@ -43,7 +43,12 @@ pub fn run(args: Vec<OsString>, own_path: PathBuf) -> i32 {
     cli.root = cli.root.or_else(|| path_from_env("CNI_SHIM_ROOT"));
     let (json, root) = (cli.json, cli.root.as_deref().unwrap_or("/".as_ref()));
     let refusals = cli.is_change.then(|| Refusals::open(root).ok()).flatten();
-    let exit = dispatch(cli, own_path).unwrap_or_else(|error| output::fail(&error, json));
+    let is_brief = matches!(&cli.command, Some(Command::Doctor(args)) if args.brief);
+    let exit = dispatch(cli, own_path).unwrap_or_else(|error| {
+        // A program that shows doctor's one line reads nothing but standard output.
+        let _ = is_brief.then(|| output::print(&[output::explain(&error)]));
+        output::fail(&error, json)
+    });
     if let (Exit::Failed, Some(mut refusals)) = (exit, refusals) {
         let _ = refusals.add_one();
     }

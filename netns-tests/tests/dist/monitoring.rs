@@ -105,6 +105,8 @@ fn the_node_condition_has_the_cause() {
         (output.status.code(), String::from_iter(output.stdout.chars().take(80)))
     };
     assert_eq!(check().0, Some(0));
+    let unmounted = site.dir.try_run(["doctor", "--brief", "--root=/missing"]);
+    assert!(!unmounted.success() && unmounted.stdout.contains("/missing"), "{unmounted:?}");
 
     let words =
         "[default/web/2f0c9d6e-51b7]: error adding container to network: the datastore is unknown";
