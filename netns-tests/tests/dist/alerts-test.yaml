@@ -19,6 +19,8 @@ tests:
       - {series: 'cni_shim_findings_by_id{node="faulty",id="build-rejected"}', values: 1+0x300}
       - {series: 'cni_shim_findings_by_id{node="faulty",id="build-outdated"}', values: 1+0x300}
       - {series: 'cni_shim_findings_by_id{node="sound",id="link-absolute"}', values: 1+0x300}
+      - {series: 'cni_shim_plugin_info{node="faulty",bundle="(foreign)"}', values: 1+0x300}
+      - {series: 'cni_shim_plugin_info{node="sound",bundle="core"}', values: 1+0x300}
       - {series: 'cni_shim_changes_refused_total{node="faulty"}', values: 0+1x300}
       - {series: 'cni_shim_changes_refused_total{node="sound"}', values: 3+0x300}
       - {series: 'cni_shim_heal_repairs_total{node="faulty",kind="lost-rules",outcome="done"}', values: 0+1x300}
@@ -45,6 +47,7 @@ tests:
           - {labels: '{alertname="CniShimBuildOutdated",node="faulty"}', value: 1}
           - {labels: '{alertname="CniShimChangeRefused",node="faulty"}', value: 1}
           - {labels: '{alertname="CniShimK3sPluginsRefused",node="faulty"}', value: 1}
+          - {labels: '{alertname="CniShimPluginOverwritten",node="faulty"}', value: 1}
           - {labels: '{alertname="CniShimRepairsRepeat",node="faulty"}', value: 1}
           - {labels: '{alertname="CniShimHealIncomplete",node="faulty"}', value: 1}
           - {labels: '{alertname="CniShimNodeHeld",node="faulty"}', value: 1}

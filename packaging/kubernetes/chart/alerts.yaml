@@ -49,6 +49,14 @@ groups:
           severity: warning
         annotations:
           summary: k3s was upgraded on {{ $labels.node }}, and its plugins were not. Run `cni-shim doctor` there.
+      # heal adopts most of installers' files at once, so this is one that it leaves, such as a script.
+      - alert: CniShimPluginOverwritten
+        expr: cni_shim_plugin_info{bundle="(foreign)"}
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: An installer has replaced {{ $labels.plugin }} on {{ $labels.node }}. Run `cni-shim status` there.
       # heal ends each of these faults within minutes, so only their number shows that something is wrong.
       - alert: CniShimRepairsRepeat
         expr: >-
