@@ -34,9 +34,10 @@ pub fn failing(node: &Node) -> Vec<Finding> {
         })
     };
     let is_active = |it: &Outcome| Some(it.generation) == contents.state.active;
-    let lasting = node
-        .ledger
-        .lasting_trouble(Time::now(), |it| is_active(it) && it.unproven.iter().any(is_operators));
+    let changed = contents.state.active.and_then(|it| Some(node.store.manifest(it).ok()?.created));
+    let lasting = node.ledger.lasting_trouble(Time::now(), changed, |it| {
+        is_active(it) && it.unproven.iter().any(is_operators)
+    });
     let is_lasting = lasting.is_some();
     let Some(trouble) = lasting.or_else(|| node.ledger.trouble(Time::now())) else {
         return Vec::new();

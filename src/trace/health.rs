@@ -35,14 +35,17 @@ impl Ledger {
         Some(self.trouble_in(outcomes))
     }
 
-    /// The same from the first recent failure that `is_lasting`, whatever has started since.
+    /// The same from the first failure that `is_lasting`, whatever has started since. One that came
+    /// soon after the builds had `changed` never expires: deleting its pod must not resume a rollout.
     pub fn lasting_trouble(
         &self,
         now: Time,
+        changed: Option<Time>,
         is_lasting: impl Fn(&Outcome) -> bool,
     ) -> Option<Trouble<'_>> {
-        let recent = self.recent(now);
-        Some(self.trouble_in(&recent[recent.iter().position(is_lasting)?..]))
+        let is_current = |it: &Outcome| changed.into_iter().chain([now]).any(|at| is_near(it, at));
+        let first = self.outcomes.iter().position(|it| is_lasting(it) && is_current(it))?;
+        Some(self.trouble_in(&self.outcomes[first..]))
     }
 
     fn trouble_in<'a>(&'a self, outcomes: &'a [Outcome]) -> Trouble<'a> {
@@ -64,14 +67,14 @@ impl Ledger {
 
     /// The outcomes from the first recent failure that no run of starts has followed.
     fn since_steady(&self, now: Time) -> &[Outcome] {
-        let recent = self.recent(now);
+        let recent = self.outcomes.rsplit(|it| !is_near(it, now)).next().unwrap_or_default();
         let is_steady = |run: &[Outcome]| run.iter().all(|it| it.result == Ending::Started);
         let since =
             &recent[recent.windows(STEADY).rposition(is_steady).map_or(0, |at| at + STEADY)..];
         &since[since.iter().position(Outcome::has_failed).unwrap_or(since.len())..]
     }
+}
 
-    fn recent(&self, now: Time) -> &[Outcome] {
-        self.outcomes.rsplit(|it| now.0.abs_diff(it.time().0) > WINDOW).next().unwrap_or_default()
-    }
+fn is_near(outcome: &Outcome, time: Time) -> bool {
+    time.0.abs_diff(outcome.time().0) <= WINDOW
 }

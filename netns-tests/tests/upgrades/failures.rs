@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         Test::new(a_crash_a_hang_and_a_failing_del_count),
         Test::new(one_workload_is_no_error_of_the_node),
         Test::new(a_pod_that_failed_before_a_change_does_not_speak_against_it),
+        Test::new(a_failure_on_the_operators_new_build_outlasts_its_pod),
         Test::new(a_foreign_file_is_named),
         Test::new(a_cni_shim_that_cannot_start_fails_no_pod),
         Test::new(a_failed_trial_leaves_no_secret_in_public),
@@ -156,6 +157,28 @@ fn a_pod_that_failed_before_a_change_does_not_speak_against_it() {
     install("mine@2");
     site.fail("bad");
     assert_has(&finding(&site.dir, "pods-failing").unwrap(), &["warning |", "no such network"]);
+}
+
+fn a_failure_on_the_operators_new_build_outlasts_its_pod() {
+    let site = Site::with_bridge();
+    site.dir.install(faulty_bridge("echo $CNI_ARGS | grep -q NAME=bad", "no veth"), "mine@1");
+    site.fail("bad");
+    site.dir.wait_for_heal();
+    let edit = |file: &str, filter: &str| {
+        let path = site.dir.path().join(".cni-shim").join(file);
+        fs::write(&path, sh(format!("jq '{filter}' {path:?}"))).unwrap();
+    };
+    let set_change_back = |seconds: u32| {
+        edit("generations/2/manifest.json", &format!(".created = (now - {seconds} | todate)"));
+    };
+    edit("pods", ".outcomes[].time_us -= 3600000000");
+
+    set_change_back(86400);
+    assert_eq!(finding(&site.dir, "pods-failing"), None, "it came long after the change");
+    set_change_back(3660);
+    assert_has(&finding(&site.dir, "pods-failing").unwrap(), &["error |", "--only bridge`"]);
+    site.run("good");
+    wait_for("the proof", || finding(&site.dir, "pods-failing").is_none());
 }
 
 fn one_workload_is_no_error_of_the_node() {
