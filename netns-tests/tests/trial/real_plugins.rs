@@ -55,12 +55,13 @@ fn soak_no_change_is_refused(name: &str) {
 }
 
 fn without_nf_tables_the_native_plugins_are_refused() {
-    sh(
-        "for name in iptables ip6tables; do ln -sf /usr/sbin/$name-legacy /etc/alternatives/$name; done",
-    );
+    // A guest has its modules on a network mount, which Linux 5.10 hides from a trial.
+    sh("modprobe ip_tables; modprobe ip6_tables
+        for name in iptables ip6tables; do ln -sf /usr/sbin/$name-legacy /etc/alternatives/$name; done");
     let dir = node(&network::bridge_chain("1.0.0"));
     add_go_plugins(&Vec::from_iter(CHAIN.split(',')));
     dir.run(["install"]);
+    dir.run(["test"]);
 
     // Behind these scripts the native plugins cannot tell preflight what they lack.
     for name in CHAIN.split(',') {
