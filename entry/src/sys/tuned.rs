@@ -178,9 +178,16 @@ pub(super) mod raw {
 
     /// Unlike libc's, the child sends no signal at its end, which the plugin could inherit.
     pub fn fork() -> Option<usize> {
-        // SAFETY: with no flags and no stack, the child gets a copy of all memory, and no argument
-        // is a pointer that is used.
-        unsafe { CLONE.make([0; 4]) }.ok()
+        const EINVAL: Errno = Errno(22);
+        const SIGCHLD: usize = 17;
+        // SAFETY: with no flags but the signal, and no stack, the child gets a copy of all memory,
+        // and no argument is a pointer that is used.
+        let clone = |signal| unsafe { CLONE.make([signal, 0, 0, 0]) };
+        match clone(0) {
+            // qemu-user, which runs Arm programs on other machines, insists on the signal.
+            Err(EINVAL) if cfg!(target_arch = "aarch64") => clone(SIGCHLD).ok(),
+            child => child.ok(),
+        }
     }
 
     pub fn wait(child: usize) {
